@@ -1,0 +1,105 @@
+"""A rank's entry point: the plain class that the coordinator wraps as a Ray actor.
+
+    ranks = [Rank(settings, index) for index in range(settings.tensor_parallel_size)]  # a process each
+    rendezvous = ranks[0].open_rendezvous()
+    for rank in ranks:
+        rank.start(rendezvous)
+    # Poll status() until all are ready or one has an error, then connect to rank 0's address.
+
+Every method returns at once. Importing this module loads no torch.
+"""
+
+import os
+import socket
+import threading
+import time
+from dataclasses import dataclass, replace
+
+import structlog
+
+from moray_worker.errors import StartupError
+from moray_worker.logs import configure_logging
+from moray_worker.settings import EngineSettings
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the other ranks find rank 0."""
+
+    host: str
+    store_port: int
+    plan_port: int
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    phase: str = "starting"  # For people: "loading weights", "capturing graphs" and so on.
+    fraction: float | None = None  # Of the phase, where it is known.
+    ready: bool = False
+    address: str | None = None  # The replica's gRPC service; rank 0 only, once ready.
+    error: str | None = None  # One line. The rank has stopped for good.
+
+
+class Rank:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        index: int,
+        *,
+        host: str = "127.0.0.1",
+        log_level: str = "info",
+        readable_logs: bool | None = None,
+    ) -> None:
+        """`host` is the address to listen on. A rank uses the first GPU that its process can see."""
+        configure_logging(log_level, readable_logs)
+        self._settings = settings
+        self._index = index
+        self._host = host
+        self._listeners: tuple[socket.socket, socket.socket] | None = None
+        self._status = RankStatus()
+        threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
+
+    def open_rendezvous(self) -> Rendezvous:
+        """Binds rank 0's ports and keeps them, so that no other process can take them meanwhile."""
+        store, plans = (socket.create_server((self._host, 0)) for _ in range(2))
+        self._listeners = store, plans
+        return Rendezvous(self._host, store.getsockname()[1], plans.getsockname()[1])
+
+    def start(self, rendezvous: Rendezvous) -> None:
+        threading.Thread(target=self._run, args=(rendezvous,), name="engine", daemon=True).start()
+
+    def status(self) -> RankStatus:
+        return self._status
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def _run(self, rendezvous: Rendezvous) -> None:
+        structlog.contextvars.bind_contextvars(rank=self._index)
+        try:
+            from moray_worker.service.rank import run_rank
+
+            run_rank(self._settings, self._index, rendezvous, self._listeners, self._progress, self._ready)
+        except StartupError as error:
+            self._fail(str(error))
+        except Exception as error:
+            log.exception("rank failed")
+            self._fail(f"rank {self._index} failed: {type(error).__name__}: {error}")
+
+    def _progress(self, phase: str, fraction: float | None = None) -> None:
+        self._status = RankStatus(phase, fraction)
+
+    def _ready(self, address: str | None) -> None:
+        self._status = RankStatus("ready", ready=True, address=address)
+
+    def _fail(self, message: str) -> None:
+        self._status = replace(self._status, ready=False, error=message.strip().partition("\n")[0])
+
+
+def _die_with_parent(parent: int) -> None:
+    # Polled, because the kernel's parent-death signal also fires when the spawning *thread* exits.
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)

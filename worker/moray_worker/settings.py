@@ -1,0 +1,88 @@
+"""The settings that a replica needs. Where vLLM has a flag, the name and values are vLLM's."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class EngineSettings(BaseModel):
+    """How to load and run one model. `None` leaves a value to the engine."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A checkpoint folder or a Hugging Face name.")
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        default="auto", description="`dummy` makes random weights, and needs only the config."
+    )
+    quantization: Literal["mxfp4", "modelopt", "modelopt_fp4"] | None = Field(
+        default=None,
+        description="The weight format to expect. It is read from the checkpoint; a mismatch is refused.",
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="`auto` uses GPUs if there are any."
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto", description="The type of activations. `auto` is bfloat16 on a GPU and float32 on CPU."
+    )
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, le=64, description="Ranks that share one copy of the model, one GPU each."
+    )
+
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        le=2**24,
+        description="Most tokens in a sequence, prompt and output together. "
+        "Default: the model's limit, lowered to what the KV cache holds.",
+    )
+    max_num_seqs: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**14,
+        description="Most sequences that run at once. Default: 512 on a GPU and 32 on CPU, lowered to fit.",
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**20,
+        description="Most tokens in one step. Default: 8192 on a GPU and 512 on CPU.",
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None,
+        ge=16,
+        le=2**34,
+        description="Tokens that the KV cache holds, rounded up to pages of 16. Default: from free memory.",
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = Field(
+        default="auto",
+        description="The type of cached keys and values. `auto` is FP8 on a GPU if the checkpoint asks for "
+        "it, and otherwise the type of activations.",
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of each GPU's memory that a rank may use."
+    )
+    gpu_memory_limit_gib: float | None = Field(
+        default=None, gt=0, description="Treat each GPU as if it had only this many GiB of memory."
+    )
+    enforce_eager: bool = Field(default=False, description="Run decode steps without CUDA graphs.")
+
+    mamba_backend: Literal["moray", "flashinfer"] = Field(
+        default="moray", description="Whose kernel updates the Mamba state in decode."
+    )
+    mamba_ssu_algorithm: Literal["auto", "simple", "vertical", "horizontal", "deferred"] = Field(
+        default="auto", description="The algorithm of the one-token state update."
+    )
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        default="auto", description="The type of the stored SSM state. `auto` is float32."
+    )
+    enable_mamba_cache_stochastic_rounding: bool = Field(
+        default=False, description="Round a 16-bit SSM state stochastically, so that small updates add up."
+    )
+    mamba_cache_philox_rounds: int = Field(
+        default=0, ge=0, le=16, description="Philox rounds for stochastic rounding. 0 means the usual 10."
+    )
+
+    routing: Literal["model", "uniform"] = Field(
+        default="model",
+        description="`uniform` runs the router and then picks experts at random. For benchmarks only.",
+    )
