@@ -1,0 +1,1 @@
+"""Finding checkpoints and reading their files. Importing this package loads no torch."""

@@ -1,0 +1,50 @@
+"""Fetch from the Hugging Face Hub only the files that Moray reads."""
+
+import glob
+import sys
+from pathlib import Path
+
+import structlog
+
+from moray_worker.errors import StartupError
+
+_log = structlog.get_logger(__name__)
+
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def download(repository: str, files: tuple[str, ...], commit: str | None = None) -> Path:
+    """Bring those of `files` that the repository has into the Hub's cache, and return their folder."""
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # Bars would break up the JSON log.
+    _log.info("fetching model files", model=repository, files=len(files))
+    try:
+        patterns = [glob.escape(name) for name in files]
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{repository} is gated: accept its terms on Hugging Face, then set HF_TOKEN"
+        ) from None
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise StartupError(
+            f"{repository} is neither a folder nor a Hugging Face model (a private one needs HF_TOKEN)"
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        raise StartupError(
+            f"{repository} is not a folder, is not wholly in the Hugging Face cache, and cannot be fetched"
+        ) from None
+    except Exception as error:  # The Hub's transports share no base class.
+        raise StartupError(f"cannot download {repository}: {' '.join(str(error).split())}") from error

@@ -1,0 +1,5 @@
+"""The error that stops a start."""
+
+
+class StartupError(Exception):
+    """Moray cannot start. The message is one line that names the cause, shown to the user as it is."""

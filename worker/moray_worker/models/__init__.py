@@ -1,0 +1,1 @@
+"""Model families, described as data, and the model built from a description."""
