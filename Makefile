@@ -1,0 +1,37 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is a moray eel?
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
+
+.PHONY: run test lint protos install
+
+run: $(INSTALLED)
+	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python protos/generate.py --check
+
+protos:
+	$(BIN)/python protos/generate.py
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+ifeq ($(HAS_GPU),)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+else
+	$(BIN)/python -m pip install --quiet --editable '.[cuda,dev]'
+endif
+	touch $@

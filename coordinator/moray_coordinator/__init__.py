@@ -1,0 +1,1 @@
+"""Internal: front ends, validation, text handling, routing and the Ray cluster."""
