@@ -1,0 +1,56 @@
+"""Moray's operations: plain PyTorch references, and CUDA kernels that give the same results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from moray_kernels.batch import Batch, PrefillRow
+from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache, CacheLayout, MambaShape
+from moray_kernels.operations import Operations
+from moray_kernels.options import KernelError, KernelOptions
+from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Rope, Routing, Sampling
+from moray_kernels.reference import ReferenceOperations
+from moray_kernels.weights import Matrix, WeightFormat, Weights
+
+__all__ = [
+    "PAGE_TOKENS",
+    "Activation",
+    "Attention",
+    "AttentionShape",
+    "Batch",
+    "Cache",
+    "CacheLayout",
+    "Experts",
+    "KernelError",
+    "KernelOptions",
+    "Mamba",
+    "MambaShape",
+    "Matrix",
+    "Operations",
+    "PrefillRow",
+    "ReferenceOperations",
+    "Rope",
+    "Routing",
+    "Sampling",
+    "WeightFormat",
+    "Weights",
+    "build_kernels",
+    "create_operations",
+]
+
+
+def create_operations(options: KernelOptions, device: torch.device) -> Operations:
+    """The CUDA kernels on a GPU, and the reference operations on a CPU."""
+    if device.type != "cuda":
+        return ReferenceOperations(options, device)
+    from moray_kernels.cuda.operations import CudaOperations
+
+    return CudaOperations(options, device)
+
+
+def build_kernels(architectures: Sequence[str]) -> list[Path]:
+    """Compile every kernel for each architecture (`sm_80`, `sm_90a`, ...) into the cache. Needs no GPU."""
+    from moray_kernels.cuda.build import build_all
+
+    return [path for architecture in architectures for path in build_all(architecture).values()]

@@ -1,0 +1,88 @@
+"""The shapes of attention and Mamba layers, and how their caches are laid out."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moray_kernels.options import KernelOptions
+
+PAGE_TOKENS = 16
+CONV_HISTORY = 3
+DEFERRED_STEPS = 8
+"""The `deferred` algorithm writes the state once in this many steps."""
+STATE_ROW_GROUP = 16
+"""The fewest rows of a head's state that one block of threads updates."""
+
+Cache = dict[str, Tensor]
+"""One layer's cache. The first index of every tensor is a page or a slot, and holds all that it owns."""
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    paged: bool
+    """True if entries are pages of `PAGE_TOKENS` tokens, false if they are one slot for each sequence."""
+    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+    @property
+    def entry_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors.values())
+
+    def allocate(self, entries: int, device: torch.device) -> Cache:
+        return {
+            name: torch.zeros((entries, *shape), dtype=dtype, device=device)
+            for name, (shape, dtype) in self.tensors.items()
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionShape:
+    """One rank's heads. Query head `h` reads KV head `h // (heads / kv_heads)`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    """How many tokens a query sees, its own included. Position `p` is kept in a ring at `p % window`."""
+
+    def cache_layout(self, options: KernelOptions) -> CacheLayout:
+        shape: tuple[int, ...] = (self.kv_heads, PAGE_TOKENS, self.head_size)
+        if self.window:
+            shape = (math.ceil(self.window / PAGE_TOKENS), *shape)
+        return CacheLayout(not self.window, dict.fromkeys(("keys", "values"), (shape, options.kv_dtype)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaShape:
+    """One rank's heads. Head `h` reads the B and C of group `h // (heads / groups)`."""
+
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def conv_channels(self) -> int:
+        """x, then B, then C."""
+        return self.width + 2 * self.groups * self.state_size
+
+    def cache_layout(self, options: KernelOptions) -> CacheLayout:
+        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "conv": ((CONV_HISTORY, self.conv_channels), options.dtype),
+            "state": ((self.heads, self.head_size, self.state_size), options.state_dtype),
+        }
+        if options.may_defer:
+            row_groups = math.ceil(self.head_size / STATE_ROW_GROUP)
+            tensors |= {
+                "pending_x": ((self.heads, DEFERRED_STEPS, self.head_size), options.dtype),
+                "pending_b": ((self.groups, DEFERRED_STEPS, self.state_size), options.dtype),
+                "pending_steps": ((self.heads, DEFERRED_STEPS), torch.float32),
+                "pending_count": ((self.heads, row_groups), torch.int32),
+            }
+        return CacheLayout(False, tensors)

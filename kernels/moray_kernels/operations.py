@@ -1,0 +1,114 @@
+"""Every operation that a model needs. `ReferenceOperations` defines the results; `CudaOperations` is fast."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from moray_kernels.batch import Batch
+from moray_kernels.caches import AttentionShape, Cache, MambaShape
+from moray_kernels.options import KernelOptions
+from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
+from moray_kernels.weights import Matrix, Weights
+
+
+class Operations(ABC):
+    """Activations are `[tokens, width]` in `options.dtype`.
+
+    They, and every `out`, may be column slices of a wider tensor, starting on a multiple of 8 columns.
+    """
+
+    def __init__(self, options: KernelOptions, device: torch.device) -> None:
+        self.options = options
+        self.device = device
+
+    @abstractmethod
+    def start(
+        self,
+        shapes: Iterable[AttentionShape | MambaShape],
+        *,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """Refuse, with a KernelError, layers that cannot run, and compile what the others need.
+
+        Call it with a rank's layers before loading weights, so that a refusal comes early.
+        """
+
+    @abstractmethod
+    def choices(self) -> dict[str, str]:
+        """Which kernel serves each kind of work. The key `ssu` is there for a model with Mamba layers."""
+
+    @abstractmethod
+    def prepare(self, weights: Weights) -> Matrix:
+        """Move `weights`, from any device, to this one, and repack them."""
+
+    @abstractmethod
+    def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """The same for a router's `[experts, width]` matrix, keeping a float32 one's precision."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """`activation(x @ matrix.T + bias)`. A gated activation halves the width."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x @ matrix.T` in float32. It is fastest when the matrix has a multiple of 8 rows."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum, which may overwrite `residual`. `weight` is float32."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Tensor:
+        """A whole mixture-of-experts layer. `forced`, int32 `[tokens, top_k]`, overrides the choices."""
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Attention,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Apply RoPE, add `k` and `v` to the cache, and attend causally. May overwrite `q` and `k`."""
+
+    @abstractmethod
+    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+        """The causal convolution of x, B and C, with its bias and SiLU."""
+
+    @abstractmethod
+    def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+        """`y = S·C + D·x` for each token, advancing the state S. `dt` has no bias or softplus yet."""
+
+    @abstractmethod
+    def gated_norm(
+        self,
+        y: Tensor,
+        gate: Tensor,
+        weight: Tensor | None,
+        group_width: int,
+        epsilon: float,
+        out: Tensor | None = None,
+        mean_square: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """`y·silu(gate)`, then, given a float32 `weight`, RMSNorm over each `group_width` columns.
+
+        For a group that spans ranks, `mean_square` turns this rank's float32 sums of squares,
+        `[tokens, groups here]`, into the whole groups' mean squares, in the same shape.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, sampling: Sampling, slots: Tensor, positions: Tensor) -> Tensor:
+        """One int32 token for each row of float32 `logits`, by Gumbel-max keyed on (seed, position, token).
+
+        `slots` and `positions` are int32 `[rows]`. A logit of -inf forbids its token. A row with NaN or
+        +inf, or with every token forbidden, gives -1.
+        """

@@ -1,0 +1,73 @@
+"""Causal attention over pages or a ring, with RoPE and sinks."""
+
+import torch
+from torch import Tensor
+
+from moray_kernels.batch import Batch, PrefillRow
+from moray_kernels.caches import PAGE_TOKENS, Cache
+from moray_kernels.parameters import Attention, Rope
+
+_QUERIES_AT_ONCE = 512  # bounds the matrix of scores
+
+
+def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    angles = positions[:, None, None].float() * rope.frequencies
+    cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+    first, second = x.float().chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float8_e4m3fn:  # it has no infinity: overflow would give NaN
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
+
+
+def _extend(store: Tensor, new: Tensor, row: PrefillRow, window: int | None, page_table: Tensor) -> Tensor:
+    """Keep `new` in the cache. Returns the earlier tokens that the row can see, followed by `new`."""
+    first = max(0, row.position - window + 1) if window else 0
+    positions = torch.arange(first, row.position + row.length, device=new.device)
+    if window:
+        store, places = store[row.slot], positions % window
+        pages = places // PAGE_TOKENS
+    else:
+        places, pages = positions, page_table[row.slot, positions // PAGE_TOKENS].long()
+    offsets, earlier = places % PAGE_TOKENS, row.position - first
+    new = _narrow(new, store.dtype)
+    seen = torch.cat((store[pages[:earlier], :, offsets[:earlier]].float(), new.float()))
+    kept = min(row.length, window or row.length)
+    store[pages[-kept:], :, offsets[-kept:]] = new[-kept:]
+    return seen
+
+
+def _attend_to_last(q: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+    """`q` holds the queries of the last tokens in `keys`."""
+    shape = layer.shape
+    grouped = q.float().unflatten(1, (shape.kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * shape.scale
+    key_index = torch.arange(len(keys), device=q.device)
+    distance = key_index[-len(q) :, None] - key_index
+    scores = scores.masked_fill((distance < 0) | (distance >= (shape.window or len(keys))), -torch.inf)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(shape.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
+        scores = torch.cat((scores, sinks), dim=-1)
+    weights = scores.softmax(-1)[..., : len(keys)]
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch) -> Tensor:
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    q, k, v = (x.unflatten(1, (-1, layer.shape.head_size)) for x in (q, k, v))
+    if layer.rope:
+        q, k = _rotate(q, batch.positions, layer.rope), _rotate(k, batch.positions, layer.rope)
+    for row in batch.all_rows():
+        end = row.first_token + row.length
+        keys, values = (
+            _extend(cache[name], new[row.first_token : end], row, layer.shape.window, batch.page_table)
+            for name, new in (("keys", k), ("values", v))
+        )
+        for start in range(row.first_token, end, _QUERIES_AT_ONCE):
+            stop = min(start + _QUERIES_AT_ONCE, end)
+            seen = len(keys) - (end - stop)
+            out[start:stop] = _attend_to_last(q[start:stop], keys[:seen], values[:seen], layer)
+    return out
