@@ -54,7 +54,7 @@ class Operations(ABC):
         """`activation(x @ matrix.T + bias)`. A gated activation halves the width."""
 
     @abstractmethod
-    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def logits(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
         """`x @ matrix.T` in float32. It is fastest when the matrix has a multiple of 8 rows."""
 
     @abstractmethod

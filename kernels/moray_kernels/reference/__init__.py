@@ -45,8 +45,8 @@ class ReferenceOperations(Operations):
     ) -> Tensor:
         return _into(out, products.linear(x, products.weights_of(matrix), activation))
 
-    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return products.linear(x, products.weights_of(matrix)).float()
+    def logits(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
+        return _into(out, products.linear(x, products.weights_of(matrix)).float())
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
