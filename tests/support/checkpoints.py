@@ -1,0 +1,165 @@
+"""Write seeded checkpoints of every family, in the published layout and quantisation.
+
+The tiny sizes suit the GPU kernels, and are chosen to divide badly among 2 and 4 ranks.
+"""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from tests.support import layouts
+from tests.support.fp4 import declare_quantization
+from tests.support.tokenizer import BOS_ID, END_OF_TURN_ID, EOS_ID, PAD_ID, write_tokenizer
+
+REAL_CONFIGS = Path(__file__).parent / "configs"
+
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+    "max_position_embeddings": 8192,
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
+_REAL = {
+    "gpt_oss": "gpt-oss-20b",
+    "nemotron_h": "nemotron-3-nano-30b-a3b-nvfp4",
+    "falcon_h1": "falcon-h1-7b-instruct",
+}
+_TWO_LAYERS_OF_EACH_KIND = {
+    "llama": {"num_hidden_layers": 2},
+    "gpt_oss": {"num_hidden_layers": 2},
+    "nemotron_h": {"hybrid_override_pattern": "MEM*E*"},
+    "falcon_h1": {"num_hidden_layers": 2},
+}
+_TINY_COMMON = {"vocab_size": 323, "hidden_size": 128, "head_dim": 64, "max_position_embeddings": 4096}
+_TINY = {
+    "llama": {
+        "hidden_size": 192,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "intermediate_size": 224,
+    },
+    "gpt_oss": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "intermediate_size": 160,
+        "num_local_experts": 8,
+        "sliding_window": 32,
+        "max_position_embeddings": 131072,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "MEM*E-",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 64,
+        "intermediate_size": 144,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 80,
+        "moe_shared_expert_intermediate_size": 160,
+    },
+    "falcon_h1": {
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "mamba_n_heads": 6,
+        "mamba_d_head": 32,
+        "mamba_d_state": 64,
+        "intermediate_size": 208,
+        "attention_in_multiplier": 0.8,
+        "ssm_multipliers": [0.35, 0.25, 0.18, 0.5, 0.4],
+    },
+}
+
+# Each name's model type and quantisation.
+VARIANTS = {
+    "llama": ("llama", None),
+    "llama-mxfp4": ("llama", "mxfp4"),
+    "llama-nvfp4": ("llama", "nvfp4"),
+    "gpt-oss": ("gpt_oss", "mxfp4"),
+    "gpt-oss-bf16": ("gpt_oss", None),
+    "nemotron-h": ("nemotron_h", "nvfp4"),
+    "nemotron-h-bf16": ("nemotron_h", None),
+    "falcon-h1": ("falcon_h1", None),
+}
+FAMILIES = ("llama", "gpt-oss", "nemotron-h", "falcon-h1")
+
+
+def write_checkpoint(folder, name, *, seed=0, shards=1, real_widths=False, **overrides):
+    """Write one of `VARIANTS`, with its tokenizer, into `folder`, and return the folder.
+
+    `overrides` are config fields. `real_widths` keeps the real model's sizes, with only a few layers.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    model_type, method = VARIANTS[name]
+    config = _config(model_type, real_widths, overrides)
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", {"eos_token_id": [EOS_ID, END_OF_TURN_ID]})
+    write_tokenizer(folder, config["vocab_size"])
+
+    excluded = ["lm_head"]
+    if model_type == "gpt_oss":
+        excluded = real_config("gpt-oss-20b")["quantization_config"]["modules_to_not_convert"]
+    elif model_type == "nemotron_h":
+        excluded = layouts.nemotron_h_plain_modules(config["hybrid_override_pattern"])
+    if method:
+        declare_quantization(folder, method, excluded)
+    tensors = layouts.RandomTensors(seed, method, excluded)
+    getattr(layouts, model_type)(tensors, config)
+    write_tensors(folder, tensors, shards)
+    return folder
+
+
+def write_tensors(folder, tensors, shards=1):
+    if shards == 1:
+        save_file(dict(tensors), folder / "model.safetensors", {"format": "pt"})
+        return
+    files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
+    places = {name: files[index * shards // len(tensors)] for index, name in enumerate(tensors)}
+    for file in files:
+        held = {name: tensor for name, tensor in tensors.items() if places[name] == file}
+        save_file(held, folder / file, {"format": "pt"})
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+
+
+def real_config(name):
+    return json.loads((REAL_CONFIGS / name / "config.json").read_text())
+
+
+def _config(model_type, real_widths, overrides):
+    config = dict(_LLAMA) if model_type == "llama" else real_config(_REAL[model_type])
+    for field in "quantization_config", "auto_map", "layer_types", "experts_per_token":
+        config.pop(field, None)
+    config |= _TWO_LAYERS_OF_EACH_KIND[model_type]
+    config |= {"pad_token_id": PAD_ID, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
+    if not real_widths:
+        config |= _TINY_COMMON | _TINY[model_type]
+    config |= overrides
+    if model_type == "gpt_oss":
+        kinds = ["sliding_attention", "full_attention"]
+        config.setdefault("layer_types", [kinds[index % 2] for index in range(config["num_hidden_layers"])])
+    elif model_type == "nemotron_h":
+        config["num_hidden_layers"] = len(config["hybrid_override_pattern"])
+    elif model_type == "falcon_h1":
+        config["mamba_d_ssm"] = config["mamba_n_heads"] * config["mamba_d_head"]
+    return config
+
+
+def _write_json(path, content):
+    path.write_text(json.dumps(content, indent=2))
