@@ -9,7 +9,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 .PHONY: run test lint protos install
 
 run: $(INSTALLED)
-	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL)
+	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)

@@ -1,3 +1,7 @@
-"""Moray: an inference server for hybrid Mamba-2 and mixture-of-experts models."""
+"""Moray: an inference server for hybrid Mamba-2 and mixture-of-experts models. This is its client."""
 
-__version__ = "0.1.0"
+from moray._client import AsyncClient, Client
+from moray._messages import Completion, ModelInfo, MorayError, Usage
+from moray_coordinator import __version__
+
+__all__ = ["AsyncClient", "Client", "Completion", "ModelInfo", "MorayError", "Usage", "__version__"]

@@ -1,0 +1,1 @@
+"""Ray places and starts the ranks. No token passes through it."""

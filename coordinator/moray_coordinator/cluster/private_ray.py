@@ -1,0 +1,111 @@
+"""A Ray of Moray's own, which talks to loopback only and is gone when Moray is."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+from moray_worker.errors import StartupError
+
+_FOLDER_PREFIX = "moray-ray-"
+# A Unix socket's path may have 107 bytes, and Moray and Ray add about 85 to the temporary folder's.
+_LONGEST_TEMPORARY_FOLDER = 20
+_OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts. Moray stores nothing there.
+
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address loopback.
+    "RAY_AUTH_MODE": "token",
+    # Ranks' log lines arrive as they were written.
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    # Ray would otherwise kill a rank when another program fills the host's memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+@asynccontextmanager
+async def private_ray(ranks: int) -> AsyncIterator[None]:
+    """Ray reads its environment when it is imported, so import it only inside this block."""
+    loop = asyncio.get_running_loop()
+    # The kernel kills Ray's processes when the *thread* that started them ends. That is what removes them
+    # after a SIGKILL, and why this thread must last as long as they do.
+    with _private_folder() as folder, ThreadPoolExecutor(1, "ray") as thread:
+        try:
+            await loop.run_in_executor(thread, _start, folder, ranks)
+            yield
+        finally:
+            await loop.run_in_executor(thread, _stop)
+
+
+def _start(folder: Path, ranks: int) -> None:
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    # Unless it finds this file at home, Ray asks cloud metadata addresses where it is running.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    with _home_at(folder):
+        import ray
+
+        try:
+            ray.init(
+                address="local",
+                num_cpus=ranks,  # Ray starts a process for each at once, and each becomes a rank.
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+        except Exception as error:
+            raise StartupError(f"cannot start Ray: {' '.join(str(error).split())}") from None
+
+
+def _stop() -> None:
+    import ray
+
+    ray.shutdown()
+
+
+@contextmanager
+def _home_at(folder: Path) -> Iterator[None]:
+    real_home = str(Path.home())
+    # Packages from `pip install --user` must stay importable.
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real_home
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_TEMPORARY_FOLDER:
+        parent = "/tmp"
+    _remove_abandoned_folders(Path(parent))
+    with (
+        tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
+        Path(name, "claim").open("w") as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        Path(name, "claim").rename(Path(name, "lock"))  # No one ever sees it unlocked under this name.
+        yield Path(name)
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    """A server that was killed leaves its folder behind, unlocked."""
+    for path in parent.glob(f"{_FOLDER_PREFIX}*/lock"):
+        with suppress(OSError):
+            if path.parent.lstat().st_uid == os.getuid():
+                with path.open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path.parent)

@@ -1,0 +1,75 @@
+"""The gRPC server: its limits, and standard health and reflection."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.frontends.inference_service import InferenceService
+from moray_coordinator.replicas.pool import ReplicaPool
+from moray_protos import inference_pb2, inference_pb2_grpc
+from moray_worker.errors import StartupError
+
+MAX_REQUEST_BYTES = 16 * 2**20
+SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Otherwise a second server would share the port, and get half of the calls.
+    ("grpc.so_reuseport", 0),
+    # Proxies ping idle connections and long silent calls, and by default are hung up on for it.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # A client that vanishes without a word would keep its requests for two hours.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    # By default a burst of over 1,000 calls has some cancelled at random. The pool sets the limit instead.
+    ("grpc.server.max_pending_requests", 2**16),
+    ("grpc.server.max_pending_requests_hard_limit", 2**16),
+]
+
+
+@asynccontextmanager
+async def serve_grpc(coordinator: Coordinator, host: str, port: int) -> AsyncIterator[str]:
+    """Yields the address. Health is SERVING while the pool has a replica."""
+    server = grpc.aio.server(options=_OPTIONS)
+    health_service = health.aio.HealthServicer()
+    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(coordinator), server)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    address = _listen(server, host, port)
+    reporting = asyncio.create_task(_report_health(health_service, coordinator.pool))
+    try:
+        await server.start()
+        yield address
+    finally:
+        reporting.cancel()
+        await health_service.enter_graceful_shutdown()
+        await server.stop(grace=1)
+
+
+def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
+    bare_host = host.strip("[]")
+    is_ipv6 = ":" in bare_host
+    host = f"[{bare_host}]" if is_ipv6 else host
+    try:
+        # gRPC's own error does not say why, so try a plain socket first.
+        socket.create_server((bare_host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET).close()
+        return f"{host}:{server.add_insecure_port(f'{host}:{port}')}"
+    except (OSError, RuntimeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; change --host or --grpc-port") from None
+
+
+async def _report_health(service: health.aio.HealthServicer, pool: ReplicaPool) -> None:
+    statuses = health_pb2.HealthCheckResponse
+    while True:
+        ready = bool(pool.links)
+        for name in (health.OVERALL_HEALTH, SERVICE_NAME):
+            await service.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+        await pool.wait_until(ready=not ready)

@@ -1,0 +1,1 @@
+"""Requests in flight, and the replicas that run them."""

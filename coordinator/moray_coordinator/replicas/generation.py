@@ -1,0 +1,51 @@
+"""The one record of a request in flight. A replica writes to it, and never waits for its reader."""
+
+import asyncio
+import itertools
+
+from moray_coordinator.errors import RequestError
+from moray_coordinator.replicas.pacer import Pacer
+from moray_coordinator.requests import FinishReason, TokenLogprobs, ValidRequest
+
+_ids = itertools.count(1)
+
+
+class Generation:
+    """`request` and `tokens` are all that a replica needs to carry on from here."""
+
+    def __init__(self, request: ValidRequest, pacer: Pacer) -> None:
+        self.id = next(_ids)
+        self.request = request
+        self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.ending: FinishReason | RequestError | None = None
+        self._pacer = pacer
+        self._reader: asyncio.Future[None] | None = None
+        self._wake_scheduled = False
+        self._has_news = False
+
+    def add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._wake_scheduled:
+            return
+        if len(self.tokens) == 1:  # Someone is watching an empty screen.
+            self._wake()
+        else:
+            self._wake_scheduled = True
+            self._pacer.schedule(self._wake)
+
+    def end(self, ending: FinishReason | RequestError) -> None:
+        self.ending = ending
+        self._wake()
+
+    async def wait_for_news(self) -> None:
+        if not self._has_news and self.ending is None:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        self._has_news = False
+
+    def _wake(self) -> None:
+        self._wake_scheduled = False
+        self._has_news = True
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

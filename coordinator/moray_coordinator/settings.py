@@ -1,0 +1,84 @@
+"""Every setting of a server, read from flags, `MORAY_*` variables and a file, in that order."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from moray_worker.errors import StartupError
+from moray_worker.settings import EngineSettings
+
+
+class ServerSettings(BaseSettings, EngineSettings):
+    """A field without a description is for Moray's own tests, and gets no flag."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MORAY_", env_ignore_empty=True, extra="forbid", allow_inf_nan=False
+    )
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
+    max_concurrent_requests: int = Field(
+        default=16384, ge=1, description="Most requests running and waiting together. More are refused."
+    )
+    rank_timeout_seconds: float = Field(
+        default=8, ge=1, description="A rank that is silent for this long counts as dead."
+    )
+    step_timeout_seconds: float = Field(
+        default=300, ge=1, description="A replica whose step takes this long counts as dead."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="`debug` adds a line when each request starts and ends."
+    )
+
+    # Puts every rank on one card, which checks the NCCL path where there is no second card. It is slow.
+    share_one_gpu: bool = False
+
+    def for_engine(self, **resolved: Any) -> EngineSettings:
+        return EngineSettings(**self.model_dump(include=set(EngineSettings.model_fields)) | resolved)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> ServerSettings:
+    from_file = _read_config(config) if config else {}
+    from_environment = EnvSettingsSource(ServerSettings)()
+    try:
+        return ServerSettings(**{**from_file, **from_environment, **flags})
+    except ValidationError as error:
+        problem = error.errors()[0]
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        raise StartupError("name a model: a checkpoint folder or a Hugging Face name")
+    if name in flags:
+        source = flag_of(name)
+    elif name in from_environment:
+        source = f"MORAY_{name.upper()}"
+    else:
+        source = f"{name} in {config}"
+    raise StartupError(f"{source} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Reads YAML, and so JSON too. Keys are flag names, with dashes or underscores."""
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must map setting names to values")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    for name in values:
+        if name not in ServerSettings.model_fields:
+            similar = difflib.get_close_matches(name, ServerSettings.model_fields, n=1)
+            hint = f"; did you mean {similar[0]}?" if similar else ""
+            raise StartupError(f"{path} has the unknown setting {name!r}{hint}")
+    return values

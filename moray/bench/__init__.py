@@ -1,0 +1,1 @@
+"""Internal: the workloads and measurements of `moray bench`."""

@@ -1,0 +1,1 @@
+"""Internal: the `moray` command, with a module for each subcommand."""

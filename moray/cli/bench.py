@@ -1,0 +1,143 @@
+import argparse
+import asyncio
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import grpc
+
+from moray import AsyncClient, ModelInfo
+from moray._client import channel_options
+from moray.bench.load import measure_row
+from moray.bench.report import Report
+from moray.bench.rows import NAMED_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
+from moray.cli.server_flags import (
+    add_server_address_flag,
+    add_server_flags,
+    own_server,
+    running_server_address,
+    settings_from,
+)
+from moray_worker.errors import StartupError
+
+if TYPE_CHECKING:
+    from moray_coordinator.server import Server
+
+HELP = "Measure throughput and latency through the coordinator, over gRPC."
+
+_MOST_REQUESTS = 2**14
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_address_flag(parser)
+    parser.add_argument(
+        "--rows",
+        "--concurrency",
+        type=_row_names,
+        metavar="1,32,prefill,headline",
+        help="A number is that many requests at once. Default: the model family's standard rows.",
+    )
+    for flag, part in (("--input-len", "Prompt"), ("--output-len", "Output")):
+        text = f"{part} tokens of each request in a numbered row. Default: {STANDARD_LENGTH}."
+        parser.add_argument(flag, type=_count, default=STANDARD_LENGTH, metavar="N", help=text)
+    parser.add_argument(
+        "--at-context",
+        type=lambda text: [_count(part) for part in text.split(",")],
+        metavar="N[,N]",
+        help="Instead, time 50 decode steps on synthetic caches that hold N tokens a request.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print an object a line instead of a table.")
+    parser.add_argument("--commit", help="The commit to report. Default: the checkout's, if there is one.")
+    add_server_flags(parser, positional_model=True)
+
+
+def _count(text: str, most: int = 2**24) -> int:
+    if not text.strip().isdecimal() or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+    return int(text)
+
+
+def _row_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    return [name if name in NAMED_ROWS else str(_count(name, _MOST_REQUESTS)) for name in names]
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    if address := running_server_address(arguments):
+        if arguments.at_context:
+            raise StartupError("--at-context needs a server of its own, so name a model")
+        await _drive(address, arguments)
+        return
+
+    from moray_worker.checkpoint.metadata import open_checkpoint
+
+    checkpoint = await asyncio.to_thread(open_checkpoint, settings_from(arguments).model, weights=False)
+    rows = _chosen_rows(arguments, checkpoint.model_type)
+    settings = settings_from(arguments, {"max_num_seqs": max(row.concurrency for row in rows)})
+    async with own_server(settings) as server:
+        if arguments.at_context:
+            await _time_decode(server, rows, arguments)
+        else:
+            await _drive_from_child(server.grpc_address, rows, arguments)
+
+
+def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
+    names = arguments.rows or standard_row_names(model_type)
+    if arguments.at_context:
+        if "prefill" in (arguments.rows or []):
+            raise StartupError("--at-context times decode steps, so it cannot run the prefill row")
+        names = [name for name in names if name != "prefill"]
+    return make_rows(names, arguments.input_len, arguments.output_len)
+
+
+async def _model_info(address: str) -> ModelInfo:
+    async with AsyncClient(address) as client:
+        return await client.model_info()
+
+
+async def _drive(address: str, arguments: argparse.Namespace) -> None:
+    info = await _model_info(address)
+    rows = _chosen_rows(arguments, info.model_type)
+    for row in rows:
+        if row.input_len + row.output_len > info.max_model_len:
+            raise StartupError(
+                f"row {row.name} needs {row.input_len + row.output_len} tokens a request, "
+                f"and the server allows {info.max_model_len}"
+            )
+    report = Report(info, arguments.commit, arguments.json)
+    async with grpc.aio.insecure_channel(address, options=channel_options(address)) as channel:
+        await measure_row(
+            channel, Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)), info.vocab_size
+        )
+        for row in rows:
+            figures = await measure_row(channel, row, info.vocab_size)
+            report.add(row, {"input_len": row.input_len, "output_len": row.output_len, **figures})
+
+
+async def _drive_from_child(address: str, rows: list[Row], arguments: argparse.Namespace) -> None:
+    """The client gets a process of its own, so that it takes no time from the coordinator."""
+    flags = [f"--server={address}", f"--rows={','.join(row.name for row in rows)}"]
+    flags += [f"--input-len={arguments.input_len}", f"--output-len={arguments.output_len}"]
+    flags += ["--json"] if arguments.json else []
+    flags += [f"--commit={arguments.commit}"] if arguments.commit else []
+    child = await asyncio.create_subprocess_exec(sys.executable, "-m", "moray", "bench", *flags)
+    try:
+        if await child.wait():
+            raise StartupError("the benchmark failed")
+    finally:
+        with suppress(ProcessLookupError):
+            child.kill()
+
+
+async def _time_decode(server: "Server", rows: list[Row], arguments: argparse.Namespace) -> None:
+    report = Report(await _model_info(server.grpc_address), arguments.commit, arguments.json)
+    [link] = server.coordinator.pool.links
+    for row in rows:
+        for context in arguments.at_context:
+            timing = await link.time_decode(row.concurrency, context)
+            step_seconds = timing.seconds / timing.steps
+            figures = {
+                "tok_s": round(row.concurrency / step_seconds, 1),
+                "itl_ms": round(1000 * step_seconds, 3),
+            }
+            report.add(row, {"at_context": context, **figures, "seconds": round(timing.seconds, 3)})

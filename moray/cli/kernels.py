@@ -1,0 +1,37 @@
+import argparse
+import asyncio
+
+from moray_worker.errors import StartupError
+
+HELP = "Work with Moray's GPU kernels."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    build = actions.add_parser("build", help="Compile every kernel into the cache. Needs nvcc, and no GPU.")
+    build.add_argument(
+        "--arch",
+        action="append",
+        metavar="TARGET",
+        help="Such as sm_80 or sm_90a. Repeatable. Default: this machine's GPUs.",
+    )
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    from moray_kernels import build_kernels
+
+    try:
+        libraries = await asyncio.to_thread(build_kernels, arguments.arch or _architectures_here())
+    except (RuntimeError, ValueError) as error:
+        raise StartupError(str(error)) from None
+    for library in libraries:
+        print(library)
+
+
+def _architectures_here() -> list[str]:
+    import torch
+
+    capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+    if not capabilities:
+        raise StartupError("this machine has no GPU, so name a target: --arch sm_90a")
+    return [f"sm_{major}{minor}{'a' if major == 9 else ''}" for major, minor in sorted(capabilities)]

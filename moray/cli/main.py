@@ -1,0 +1,74 @@
+"""Parses the command line, runs a subcommand until it ends or is interrupted, and reports its error."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from moray import MorayError, __version__
+from moray.cli import bench, chat, generate, kernels, serve
+from moray_coordinator.errors import RequestError
+from moray_worker.errors import StartupError
+
+# Each has HELP, add_arguments(parser) and `async run(arguments)`.
+_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "bench": bench, "kernels": kernels}
+
+# Moray forks only to run another program, where these libraries' fork handlers just warn or hang.
+_ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moray", description="An inference server for hybrid Mamba-2 and mixture-of-experts models."
+    )
+    parser.add_argument("--version", action="version", version=f"moray {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        # An abbreviation that works today would break when a flag is added.
+        subparser = commands.add_parser(name, help=command.HELP, description=command.HELP, allow_abbrev=False)
+        command.add_arguments(subparser)
+    return parser
+
+
+def main() -> None:
+    arguments = build_parser().parse_args()
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        uvloop.run(_run_until_signal(_COMMANDS[arguments.command].run(arguments)))
+    except (StartupError, RequestError, MorayError) as error:
+        sys.exit(f"moray: error: {error}")
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os._exit(128 + signal.SIGPIPE)
+
+
+async def _run_until_signal(command: Coroutine[Any, Any, None]) -> None:
+    """The first signal cancels the command, which cleans up. A second one does not wait for that."""
+    task = asyncio.create_task(command)
+    received: list[int] = []
+
+    def on_signal(number: int) -> None:
+        if received:
+            _exit_now(number)
+        received.append(number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    try:
+        await task
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        _exit_now(received[0])
+
+
+def _exit_now(signal_number: int) -> NoReturn:
+    # A normal exit would wait for threads that cannot be interrupted: a download, or a read of the terminal.
+    sys.stdout.flush()
+    os._exit(128 + signal_number)

@@ -1,0 +1,19 @@
+import argparse
+import asyncio
+from contextlib import suppress
+
+from moray.cli.server_flags import add_server_flags, settings_from
+
+HELP = "Serve a model until interrupted."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_flags(parser, positional_model=True)
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    from moray_coordinator.server import running_server
+
+    async with running_server(settings_from(arguments)):
+        with suppress(asyncio.CancelledError):  # A signal is how a server is meant to end.
+            await asyncio.Event().wait()

@@ -1,0 +1,85 @@
+"""The flags of every command that can start a server. They are made from the settings model."""
+
+import argparse
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+from moray._client import DEFAULT_ADDRESS
+from moray_coordinator.settings import ServerSettings, flag_of, load_settings
+from moray_worker.errors import StartupError
+from moray_worker.logs import configure_logging
+
+if TYPE_CHECKING:
+    from moray_coordinator.server import Server
+
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+
+
+def add_server_flags(parser: argparse.ArgumentParser, *, positional_model: bool) -> None:
+    group = parser.add_argument_group(
+        "server settings", "Each is also a variable: --grpc-port is MORAY_GRPC_PORT. Flags win."
+    )
+    group.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Variables win.")
+    for name, field in ServerSettings.model_fields.items():
+        if field.description is None:
+            continue
+        text = field.description.replace("%", "%%")
+        flags = [flag_of(name), *_SHORT_FLAGS.get(name, [])]
+        if name == "model" and positional_model:
+            parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
+        elif field.annotation is bool:
+            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            if not field.is_required() and field.default is not None:
+                text += f" Default: {field.default}."
+            choices = _choices(field.annotation)
+            metavar = "|".join(choices) if choices else name.rpartition("_")[2].upper()
+            group.add_argument(*flags, metavar=metavar, help=text)
+
+
+def add_server_address_flag(parser: argparse.ArgumentParser) -> None:
+    text = f"A running server. Default, when no model is named: {DEFAULT_ADDRESS}."
+    parser.add_argument("--server", metavar="HOST:PORT", help=text)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for member in get_args(annotation) for choice in _choices(member)]
+
+
+def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(arguments, name, None) for name in ServerSettings.model_fields}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def settings_from(arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> ServerSettings:
+    """`defaults` are this command's own, for settings that the user left alone."""
+    settings = load_settings(_given_flags(arguments), arguments.config)
+    unset = {name: value for name, value in (defaults or {}).items() if name not in settings.model_fields_set}
+    settings = settings.model_copy(update=unset)
+    configure_logging(settings.log_level)
+    return settings
+
+
+def running_server_address(arguments: argparse.Namespace) -> str | None:
+    """The server that the user means, or None if the command is to start its own."""
+    if not arguments.server and (arguments.model or arguments.config or os.environ.get("MORAY_MODEL")):
+        return None
+    if unused := [*_given_flags(arguments), *(["config"] if arguments.config else [])]:
+        if arguments.server:
+            raise StartupError(f"{flag_of(unused[0])} is for starting a server, and cannot go with --server")
+        raise StartupError(f"{flag_of(unused[0])} is for starting a server, so name a model too")
+    return arguments.server or DEFAULT_ADDRESS
+
+
+@asynccontextmanager
+async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
+    """A server for this command alone, which never collides with the one that `moray serve` runs."""
+    from moray_coordinator.server import running_server
+
+    async with running_server(settings.model_copy(update={"host": "127.0.0.1", "grpc_port": 0})) as server:
+        yield server
