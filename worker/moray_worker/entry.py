@@ -13,33 +13,17 @@ import os
 import socket
 import threading
 import time
-from dataclasses import dataclass, replace
 
 import structlog
 
 from moray_worker.errors import StartupError
 from moray_worker.logs import configure_logging
 from moray_worker.settings import EngineSettings
+from moray_worker.status import RankStatus, Rendezvous, Reporter
+
+__all__ = ["Rank", "RankStatus", "Rendezvous"]
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class Rendezvous:
-    """Where the other ranks find rank 0."""
-
-    host: str
-    store_port: int
-    plan_port: int
-
-
-@dataclass(frozen=True)
-class RankStatus:
-    phase: str = "starting"  # For people: "loading weights", "capturing graphs" and so on.
-    fraction: float | None = None  # Of the phase, where it is known.
-    ready: bool = False
-    address: str | None = None  # The replica's gRPC service; rank 0 only, once ready.
-    error: str | None = None  # One line. The rank has stopped for good.
 
 
 class Rank:
@@ -58,7 +42,8 @@ class Rank:
         self._index = index
         self._host = host
         self._listeners: tuple[socket.socket, socket.socket] | None = None
-        self._status = RankStatus()
+        self._reporter = Reporter()
+        self._error: Exception | None = None
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
 
     def open_rendezvous(self) -> Rendezvous:
@@ -71,7 +56,7 @@ class Rank:
         threading.Thread(target=self._run, args=(rendezvous,), name="engine", daemon=True).start()
 
     def status(self) -> RankStatus:
-        return self._status
+        return self._reporter.status
 
     def pid(self) -> int:
         return os.getpid()
@@ -81,21 +66,16 @@ class Rank:
         try:
             from moray_worker.service.rank import run_rank
 
-            run_rank(self._settings, self._index, rendezvous, self._listeners, self._progress, self._ready)
-        except StartupError as error:
-            self._fail(str(error))
+            run_rank(self._settings, self._index, self._host, rendezvous, self._listeners, self._reporter)
         except Exception as error:
-            log.exception("rank failed")
-            self._fail(f"rank {self._index} failed: {type(error).__name__}: {error}")
-
-    def _progress(self, phase: str, fraction: float | None = None) -> None:
-        self._status = RankStatus(phase, fraction)
-
-    def _ready(self, address: str | None) -> None:
-        self._status = RankStatus("ready", ready=True, address=address)
-
-    def _fail(self, message: str) -> None:
-        self._status = replace(self._status, ready=False, error=message.strip().partition("\n")[0])
+            # Holding the error keeps this rank's connections open. Otherwise the other ranks would fail
+            # too, and their "connection closed" could be reported instead of the cause.
+            self._error = error
+            if isinstance(error, StartupError):
+                self._reporter.fail(str(error))
+            else:
+                log.exception("rank failed")
+                self._reporter.fail(f"rank {self._index} failed: {type(error).__name__}: {error}")
 
 
 def _die_with_parent(parent: int) -> None:

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+MAX_TOP_LOGPROBS = 20
+
 
 class EngineSettings(BaseModel):
     """How to load and run one model. `None` leaves a value to the engine."""
@@ -65,6 +67,9 @@ class EngineSettings(BaseModel):
         default=None, gt=0, description="Treat each GPU as if it had only this many GiB of memory."
     )
     enforce_eager: bool = Field(default=False, description="Run decode steps without CUDA graphs.")
+    portable_kernels: bool = Field(
+        default=False, description="Use the kernels for sm_80 even on a newer card."
+    )
 
     mamba_backend: Literal["moray", "flashinfer"] = Field(
         default="moray", description="Whose kernel updates the Mamba state in decode."

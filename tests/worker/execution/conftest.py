@@ -1,0 +1,32 @@
+import functools
+from types import SimpleNamespace
+
+import pytest
+
+from moray_worker.execution.engine import Engine
+from moray_worker.settings import EngineSettings
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.oracle import Oracle
+
+
+@pytest.fixture(scope="package")
+def tiny(tmp_path_factory):
+    @functools.cache
+    def load(name):
+        folder = write_checkpoint(tmp_path_factory.mktemp(name), name)
+        settings = EngineSettings(
+            model=str(folder), device="cpu", max_num_seqs=4, max_model_len=320, max_num_batched_tokens=1024
+        )
+        return SimpleNamespace(settings=settings, engine=Engine.start(settings), oracle=Oracle(folder))
+
+    return load
+
+
+@pytest.fixture(params=FAMILIES)
+def family(tiny, request):
+    return tiny(request.param)
+
+
+@pytest.fixture
+def hybrid(tiny):
+    return tiny("falcon-h1")

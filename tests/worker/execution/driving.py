@@ -1,0 +1,84 @@
+"""Drive an engine in this process, on any device."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+
+from moray_worker.execution.engine import Engine
+from moray_worker.execution.runner import Runner
+from moray_worker.scheduling.request import Request, Sampling
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    top: list = field(default_factory=list)
+    ending: object = None
+
+
+def random_prompt(length, vocab_size=323):
+    rng = random.Random(length)
+    return [rng.randrange(vocab_size) for _ in range(length)]
+
+
+def greedy_requests(lengths, max_tokens):
+    return [Request(i, random_prompt(n), max_tokens, Sampling(logprobs=0)) for i, n in enumerate(lengths)]
+
+
+def with_limits(engine, **changes):
+    """A fresh engine on the same weights, without captured graphs."""
+    old = engine.runner
+    limits = replace(old.limits, **changes)
+    caches = old.model.allocate_caches(limits.slots + 1, limits.pages + 1)
+    return Engine(Runner(old.model, old.operations, old.group, limits, caches))
+
+
+def generate(engine, requests, before_step=lambda: None):
+    """Run `requests` together, and return their replies in the same order."""
+    replies = {request.id: Reply(ending=engine.scheduler.submit(request)) for request in requests}
+    while engine.busy:
+        before_step()
+        output = engine.step()
+        for request_id, token in zip(output.ids, output.tokens, strict=True):
+            replies[request_id].tokens.append(token)
+        for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():
+            replies[output.ids[index]].logprobs.append(logprob)
+            replies[output.ids[index]].top.append(dict(zip(top_tokens, top_logprobs, strict=True)))
+        for ending in output.endings:
+            replies[ending.id].ending = ending
+    return list(replies.values())
+
+
+def forced_logits(engine, prompts, outputs):
+    """Make each prompt continue with its `outputs`, through the real loop and any captured graphs.
+
+    Returns for each prompt the float32 `[len(output), vocab]` logits, on the CPU, that preceded each token.
+    """
+    logits_of = [[] for _ in prompts]
+
+    def force(step, logits):
+        seen = logits.to("cpu", copy=True)
+        logits.fill_(-torch.inf)
+        for row, sequence in enumerate(step.sampling):
+            logits[row, outputs[sequence.id][len(logits_of[sequence.id])]] = 0
+            logits_of[sequence.id].append(seen[row])
+
+    engine.logit_processors.append(force)
+    try:
+        replies = generate(engine, [Request(i, prompt, len(outputs[i])) for i, prompt in enumerate(prompts)])
+    finally:
+        engine.logit_processors.remove(force)
+    assert [reply.tokens for reply in replies] == [list(output) for output in outputs]
+    return [torch.stack(rows) for rows in logits_of]
+
+
+def assert_greedy_like(oracle, requests, replies):
+    """Every token is the oracle's likeliest after the tokens before it, with its logprob within 1e-4."""
+    for request, reply in zip(requests, replies, strict=True):
+        assert len(reply.tokens) == request.max_tokens
+        best = oracle.logprobs([*request.prompt, *reply.tokens])[len(request.prompt) - 1 : -1].max(-1)
+        assert reply.tokens == best.indices.tolist()
+        assert reply.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)

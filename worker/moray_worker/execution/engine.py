@@ -1,0 +1,62 @@
+"""Rank 0's loop: plan a step, launch it, and read the step before it while the device is busy."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from moray_kernels import Operations
+from moray_worker.execution.runner import Runner
+from moray_worker.execution.staging import Staging
+from moray_worker.execution.start import start_runner
+from moray_worker.scheduling.plan import Plan
+from moray_worker.scheduling.request import Output
+from moray_worker.scheduling.scheduler import Scheduler, Step
+from moray_worker.settings import EngineSettings
+
+LogitProcessor = Callable[[Step, Tensor], None]
+"""Changes a step's logits in place before the draw. Row `i` belongs to `step.sampling[i]`, whose tokens
+are all known by then."""
+
+
+class Engine:
+    """Give requests to `scheduler`, and call `step` while `busy`. Not for use from several threads."""
+
+    def __init__(self, runner: Runner, publish: Callable[[Plan], None] = lambda plan: None) -> None:
+        """`publish` sends a plan to the other ranks."""
+        self.runner = runner
+        self.scheduler = Scheduler(runner.limits, runner.model.vocab_size)
+        self.logit_processors: list[LogitProcessor] = []
+        self.finished_steps = 0
+        self._publish = publish
+        self._in_flight: tuple[Step, Staging] | None = None
+
+    @classmethod
+    def start(cls, settings: EngineSettings, operations: Operations | None = None) -> "Engine":
+        """An engine of one rank, in this process."""
+        return cls(start_runner(settings, operations))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
+
+    def step(self) -> Output:
+        """Launches the next step, and returns what the one before it produced."""
+        step = self.scheduler.plan()
+        if step is None:
+            return self._finish_step()
+        self._publish(step.plan)
+        logits = self.runner.forward(step.plan)
+        output = self._finish_step()
+        if logits is not None:
+            for process in self.logit_processors:
+                process(step, logits)
+        self._in_flight = step, self.runner.sample(step.plan, logits)
+        return output
+
+    def _finish_step(self) -> Output:
+        if self._in_flight is None:
+            return Output()
+        (step, staging), self._in_flight = self._in_flight, None
+        samples = staging.samples(step.plan)
+        self.finished_steps += 1
+        return self.scheduler.record(step, samples)

@@ -1,0 +1,94 @@
+"""Measures how much memory is left for the caches."""
+
+import gc
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from moray_kernels import Operations
+from moray_worker.collectives import Group
+from moray_worker.errors import StartupError
+from moray_worker.execution.runner import Runner
+from moray_worker.execution.warm_up import largest_plans, padding_plan
+from moray_worker.models.model import Model
+from moray_worker.scheduling.pools import Limits
+from moray_worker.settings import EngineSettings
+
+# For what torch does not count: the CUDA context, kernels loaded later, and the graphs themselves.
+_UNCOUNTED_BYTES = 2**30
+
+
+def cap_gpu_memory(settings: EngineSettings) -> None:
+    """Makes torch refuse what a card of --gpu-memory-limit-gib would refuse."""
+    torch.cuda.set_per_process_memory_fraction(_card_bytes(settings) / torch.cuda.mem_get_info()[1])
+
+
+def check_room_for_weights(settings: EngineSettings, device: torch.device, weight_bytes: int) -> None:
+    """Refuses before a long load, which on CPU could end with the system killing the process."""
+    if device.type == "cuda":
+        room = _gpu_room(settings)
+        advice = "free some, or raise --tensor-parallel-size or --gpu-memory-utilization"
+    else:
+        room, advice = _available_host_bytes(), "use a GPU or a smaller model"
+    if weight_bytes > room:
+        raise StartupError(
+            f"too little memory: the weights need {weight_bytes / 2**30:.1f} GiB on each rank, and "
+            f"{max(room, 0) / 2**30:.1f} GiB of {'GPU' if device.type == 'cuda' else 'host'} memory "
+            f"can be used; {advice}"
+        )
+
+
+def free_cache_bytes(
+    settings: EngineSettings, model: Model, operations: Operations, group: Group, wanted: Limits
+) -> int:
+    """The least that any rank has left, so that all ranks size their pools alike."""
+    if operations.device.type == "cuda":
+        working = _working_bytes(model, operations, group, wanted)
+        free = _gpu_room(settings) - working
+    else:
+        free = _available_host_bytes() // group.size
+    return int(group.all_reduce(torch.tensor([free], device="cpu"), "min"))
+
+
+def _working_bytes(model: Model, operations: Operations, group: Group, wanted: Limits) -> int:
+    """The runner's buffers, the largest eager step, and the graphs' pool, found by trial."""
+    # The trial steps use only slot 0 and page 0.
+    runner = Runner(model, operations, group, replace(wanted, pages=1), model.allocate_caches(1, 1))
+    eager, decode = largest_plans(wanted), [padding_plan(wanted.step_rows)]
+    for plan in eager + decode:
+        runner.run_alone(plan)  # Tuning takes memory that later steps do not need.
+    peaks = 0
+    for plans in (eager, decode):
+        before = _settled_bytes()
+        torch.cuda.reset_peak_memory_stats()
+        for plan in plans:
+            runner.run_alone(plan)
+        peaks += torch.cuda.max_memory_reserved() - before
+    with_runner = _settled_bytes()
+    del runner
+    return peaks + with_runner - _settled_bytes()
+
+
+def _gpu_room(settings: EngineSettings) -> int:
+    allowed = int(_card_bytes(settings) * settings.gpu_memory_utilization) - _settled_bytes()
+    return min(allowed, torch.cuda.mem_get_info()[0]) - _UNCOUNTED_BYTES
+
+
+def _settled_bytes() -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def _card_bytes(settings: EngineSettings) -> int:
+    total = torch.cuda.mem_get_info()[1]
+    return min(total, int(settings.gpu_memory_limit_gib * 2**30)) if settings.gpu_memory_limit_gib else total
+
+
+def _available_host_bytes() -> int:
+    meminfo = Path("/proc/meminfo")
+    if meminfo.exists():
+        return 1024 * int(meminfo.read_text().partition("MemAvailable:")[2].split()[0])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

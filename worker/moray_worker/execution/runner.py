@@ -1,0 +1,116 @@
+"""Executes plans on one rank. A step is two launches, `forward` and `sample`, and neither waits."""
+
+import torch
+from torch import Tensor
+
+from moray_kernels import Batch, Operations, PrefillRow
+from moray_worker.collectives import Group
+from moray_worker.execution.sampler import Sampler, logprobs_of
+from moray_worker.execution.staging import Staging
+from moray_worker.execution.synthetic import fill_with_noise
+from moray_worker.models.model import Caches, Model
+from moray_worker.scheduling.plan import PREFILL_WORDS, Plan, max_plan_words
+from moray_worker.scheduling.pools import Limits, pages_for
+
+
+class Runner:
+    """One copy of each device buffer serves two steps in flight, since the device runs them in order."""
+
+    def __init__(
+        self, model: Model, operations: Operations, group: Group, limits: Limits, caches: Caches
+    ) -> None:
+        self.model = model
+        self.operations = operations
+        self.group = group
+        self.limits = limits
+        self.caches = caches
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # By rows, with its logits.
+        device, slots = operations.device, limits.slots + 1
+
+        def integers(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self._words = integers(max_plan_words(limits))
+        self._page_table = integers(slots, pages_for(limits.max_model_len))
+        self._last_tokens = integers(slots)
+        rows = max((limits.step_rows, *limits.graph_rows))
+        self._logits = torch.empty((rows, model.padded_vocab_size), dtype=torch.float32, device=device)
+        self._sampler = Sampler(operations, slots)
+        self._staging, self._other_staging = Staging(limits, device), Staging(limits, device)
+
+    def forward(self, plan: Plan) -> Tensor | None:
+        """Launches the model. The logits are those of the rows that sample, and last until the next call."""
+        self._staging, self._other_staging = self._other_staging, self._staging
+        self._staging.upload(plan, self._words)
+        self._apply_changes(plan)
+        sampling_rows = plan.lengths.sample_slots
+        if plan.graphed:
+            if captured := self.graphs.get(plan.lengths.token_ids):
+                graph, logits = captured
+                graph.replay()
+            else:
+                logits = self.decode(plan)
+            return logits[:sampling_rows] if sampling_rows else None
+        hidden = self._hidden(plan)
+        if not sampling_rows:
+            return None
+        return self._head(hidden.index_select(0, self._words[plan.spans.sample_indices]))
+
+    def sample(self, plan: Plan, logits: Tensor | None) -> Staging:
+        """Launches rank 0's draw, and gives its tokens to every rank's next step and to rank 0's host."""
+        staging, words, spans = self._staging, self._words, plan.spans
+        if logits is not None:
+            slots = words[spans.sample_slots]
+            if self.group.rank == 0:
+                tokens = self.group.broadcast(
+                    self._sampler.draw(logits, slots, words[spans.sample_positions])
+                )
+                staging.download_tokens(tokens)
+                if plan.lengths.logprob_rows:
+                    rows = words[spans.logprob_rows]
+                    staging.download_logprobs(*logprobs_of(logits, tokens, rows, plan.top_logprobs))
+            else:
+                tokens = self.group.broadcast(torch.empty_like(slots))
+            self._last_tokens[slots] = tokens
+        staging.mark_launched()
+        return staging
+
+    def run_alone(self, plan: Plan) -> None:
+        self.sample(plan, self.forward(plan)).wait()
+
+    def decode(self, plan: Plan) -> Tensor:
+        """All that a graph holds. It depends on the uploaded plan's size, and on nothing else of `plan`."""
+        return self._head(self._hidden(plan))
+
+    def _apply_changes(self, plan: Plan) -> None:
+        words, spans = self._words, plan.spans
+        if plan.synthetic:
+            fill_with_noise(self.caches)
+        if plan.lengths.pages:
+            self._page_table[words[spans.page_slots], words[spans.page_columns]] = words[spans.pages]
+        if plan.lengths.admitted_slots:
+            self._sampler.admit(words[spans.admitted_slots], words[spans.admitted_sampling])
+
+    def _hidden(self, plan: Plan) -> Tensor:
+        words, spans = self._words, plan.spans
+        given, slots = words[spans.token_ids], words[spans.slots]
+        # A failed draw leaves -1 behind, and its row runs once more before the host knows.
+        token_ids = torch.where(given < 0, self._last_tokens.index_select(0, slots), given).clamp_min_(0)
+        prefill = [
+            PrefillRow(slot, first_token, length, position, bool(has_state))
+            for slot, first_token, length, position, has_state in (
+                plan.words[spans.prefill_rows].reshape(-1, PREFILL_WORDS).tolist()
+            )
+        ]
+        batch = Batch(
+            decode_rows=prefill[0].first_token if prefill else plan.lengths.token_ids,
+            slots=slots,
+            positions=words[spans.positions],
+            page_table=self._page_table,
+            prefill_rows=prefill,
+            prefill_table=words[spans.prefill_rows].view(-1, PREFILL_WORDS) if prefill else None,
+        )
+        return self.model.forward(token_ids, batch, self.caches)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden, out=self._logits[: len(hidden)])

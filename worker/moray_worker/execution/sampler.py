@@ -1,0 +1,36 @@
+"""Turns logits into tokens, with each slot's sampling settings kept on the device."""
+
+import torch
+from torch import Tensor
+
+from moray_kernels import Operations, Sampling
+from moray_worker.scheduling.plan import SAMPLING_WORDS
+
+
+class Sampler:
+    def __init__(self, operations: Operations, slots: int) -> None:
+        self._operations = operations
+        # One table in the plan's own layout, so that admitting requests is a single launch.
+        self._table = torch.zeros((slots, SAMPLING_WORDS), dtype=torch.int32, device=operations.device)
+        floats = self._table.view(torch.float32)
+        self._settings = Sampling(
+            seed=self._table.view(torch.int64)[:, 0],
+            temperature=floats[:, 2],
+            top_p=floats[:, 3],
+            min_p=floats[:, 4],
+            top_k=self._table[:, 5],
+        )
+
+    def admit(self, slots: Tensor, words: Tensor) -> None:
+        self._table[slots] = words.view(-1, SAMPLING_WORDS)
+
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._operations.sample(logits, self._settings, slots, positions)
+
+
+def logprobs_of(logits: Tensor, tokens: Tensor, rows: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of `rows`: its token's logprob, its `top` likeliest tokens, and their logprobs."""
+    logprobs = logits.index_select(0, rows).log_softmax(-1)
+    drawn = tokens.index_select(0, rows).clamp_min(0).long()
+    likeliest = logprobs.topk(top)
+    return logprobs.gather(1, drawn[:, None]), likeliest.indices, likeliest.values

@@ -1,0 +1,66 @@
+"""Host memory for a step in flight: its plan on the way up, and its samples on the way back."""
+
+import torch
+from torch import Tensor
+
+from moray_worker.scheduling.plan import Plan, max_plan_words
+from moray_worker.scheduling.pools import Limits
+from moray_worker.scheduling.request import Logprobs, Samples
+from moray_worker.settings import MAX_TOP_LOGPROBS
+
+
+class Staging:
+    """Pinned on a GPU, so that no copy waits for the device. Only `wait` and `samples` do."""
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+
+        def host(length: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(length, dtype=dtype, device="cpu", pin_memory=on_gpu)
+
+        self._words = host(max_plan_words(limits), torch.int32)
+        self._words_array = self._words.numpy()
+        self._tokens = host(limits.step_rows, torch.int32)
+        self._logprobs = host(limits.step_rows, torch.float32)
+        self._top_tokens = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.int64)
+        self._top_logprobs = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.float32)
+        self._done = torch.cuda.Event() if on_gpu else None
+
+    def upload(self, plan: Plan, destination: Tensor) -> None:
+        self.wait()  # Returns at once, unless the caller lets more than two steps be in flight.
+        length = len(plan.words)
+        self._words_array[:length] = plan.words
+        destination[:length].copy_(self._words[:length], non_blocking=True)
+
+    def download_tokens(self, tokens: Tensor) -> None:
+        _download(tokens, self._tokens)
+
+    def download_logprobs(self, logprobs: Tensor, top_tokens: Tensor, top_logprobs: Tensor) -> None:
+        _download(logprobs, self._logprobs)
+        _download(top_tokens, self._top_tokens)
+        _download(top_logprobs, self._top_logprobs)
+
+    def mark_launched(self) -> None:
+        if self._done is not None:
+            self._done.record()
+
+    def wait(self) -> None:
+        if self._done is not None:
+            self._done.synchronize()
+
+    def samples(self, plan: Plan) -> Samples:
+        self.wait()
+        samples = Samples(self._tokens[: plan.lengths.sample_slots].tolist())
+        if count := plan.lengths.logprob_rows:
+            top_tokens, top_logprobs = (
+                values[: count * plan.top_logprobs].view(count, plan.top_logprobs).tolist()
+                for values in (self._top_tokens, self._top_logprobs)
+            )
+            logprobs = map(Logprobs, self._logprobs[:count].tolist(), top_tokens, top_logprobs)
+            rows = plan.words[plan.spans.logprob_rows].tolist()
+            samples.logprobs = dict(zip(rows, logprobs, strict=True))
+        return samples
+
+
+def _download(source: Tensor, host: Tensor) -> None:
+    host[: source.numel()].copy_(source.reshape(-1), non_blocking=True)

@@ -1,0 +1,110 @@
+"""From settings to a runner that is ready: load, size the pools, warm up and capture."""
+
+from dataclasses import replace
+
+import structlog
+import torch
+
+from moray_kernels import KernelError, KernelOptions, Operations, create_operations
+from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
+from moray_worker.collectives import Group
+from moray_worker.errors import StartupError
+from moray_worker.execution.graphs import capture_graphs, graph_rows_up_to
+from moray_worker.execution.memory import cap_gpu_memory, check_room_for_weights, free_cache_bytes
+from moray_worker.execution.runner import Runner
+from moray_worker.execution.warm_up import Progress, largest_plans, warm_up
+from moray_worker.models.loading import load_model, plan_model
+from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, size_pools, wanted_limits
+from moray_worker.settings import EngineSettings
+
+log = structlog.get_logger()
+
+
+def choose_device(settings: EngineSettings) -> torch.device:
+    if settings.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if settings.device == "cuda":
+        raise StartupError("--device cuda was given, but torch finds no GPU")
+    return torch.device("cpu")
+
+
+def kernel_options(settings: EngineSettings, checkpoint: Checkpoint, device: torch.device) -> KernelOptions:
+    on_gpu = device.type == "cuda"
+    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    if settings.kv_cache_dtype == "bfloat16" and dtype != "bfloat16":
+        raise StartupError("--kv-cache-dtype bfloat16 needs --dtype bfloat16")
+    fp8_by_default = on_gpu and checkpoint.quantization.kv_cache == "fp8"
+    kv_cache = settings.kv_cache_dtype
+    return KernelOptions(
+        dtype=getattr(torch, dtype),
+        fp8_kv_cache=fp8_by_default if kv_cache == "auto" else kv_cache.startswith("fp8"),
+        state_dtype=getattr(torch, settings.mamba_ssm_cache_dtype.replace("auto", "float32")),
+        mamba_backend=settings.mamba_backend,
+        ssu_algorithm=settings.mamba_ssu_algorithm,
+        stochastic_rounding=settings.enable_mamba_cache_stochastic_rounding,
+        philox_rounds=settings.mamba_cache_philox_rounds,
+        portable=settings.portable_kernels,
+    )
+
+
+def start_runner(
+    settings: EngineSettings,
+    operations: Operations | None = None,
+    group: Group | None = None,
+    progress: Progress = lambda phase, fraction: None,
+) -> Runner:
+    """Every rank of `group` calls this together. `operations`, if given, decide the device and types."""
+    try:
+        return _start(settings, operations, group or Group(), progress)
+    except KernelError as error:
+        raise StartupError(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"too little GPU memory for {settings.model}: free some, raise --tensor-parallel-size, "
+            "or lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
+        ) from error
+
+
+def _start(
+    settings: EngineSettings, operations: Operations | None, group: Group, progress: Progress
+) -> Runner:
+    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy")
+    if operations is None:
+        device = choose_device(settings)
+        operations = create_operations(kernel_options(settings, checkpoint, device), device)
+    on_gpu = operations.device.type == "cuda"
+    wanted = wanted_limits(settings, GPU_DEFAULTS if on_gpu else CPU_DEFAULTS, checkpoint.max_positions)
+    if on_gpu:
+        cap_gpu_memory(settings)
+
+    weight_bytes = plan_model(checkpoint, group.rank, group.size).weight_bytes(operations.options.dtype)
+    check_room_for_weights(settings, operations.device, weight_bytes)
+    model = load_model(
+        checkpoint,
+        operations,
+        group,
+        load_format="dummy" if settings.load_format == "dummy" else "auto",
+        quantization=settings.quantization,
+        routing=settings.routing,
+        progress=progress,
+    )
+
+    progress("sizing caches", None)
+    free_bytes = free_cache_bytes(settings, model, operations, group, wanted)
+    limits = size_pools(settings, wanted, free_bytes, model.slot_bytes, model.page_bytes)
+    if group.rank == 0 and not settings.max_model_len and limits.max_model_len < checkpoint.max_positions:
+        log.info("max_model_len is lowered to what the KV cache holds", max_model_len=limits.max_model_len)
+    decode_sizes = graph_rows_up_to(limits.step_rows)
+    if on_gpu and not settings.enforce_eager:
+        limits = replace(limits, graph_rows=decode_sizes)
+    caches = model.allocate_caches(limits.slots + 1, limits.pages + 1)
+    runner = Runner(model, operations, group, limits, caches)
+
+    if on_gpu:  # The reference operations compile nothing.
+        # Before capture, so that no workspace grows, and moves, once a graph has its address.
+        warm_up(runner, () if limits.graph_rows else decode_sizes, progress)
+    if limits.graph_rows:
+        capture_graphs(runner, progress)
+        for plan in largest_plans(limits):
+            runner.run_alone(plan)  # Takes back the working memory, so the first request need not.
+    return runner

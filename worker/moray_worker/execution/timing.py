@@ -1,0 +1,52 @@
+"""Times decode steps at a chosen context, through the same scheduler and loop that serve requests."""
+
+import random
+import time
+
+from moray_worker.execution.engine import Engine
+from moray_worker.scheduling.pools import PAGE_TOKENS, pages_for
+from moray_worker.scheduling.request import Reason, Request
+
+_UNTIMED_STEPS = 4
+
+
+class TimingError(Exception):
+    """Why these steps cannot be timed."""
+
+
+def time_decode(engine: Engine, rows: int, context: int, steps: int) -> float:
+    """Seconds for `steps` steps of `rows` greedy rows that each start with `context` tokens behind them."""
+    max_tokens = _UNTIMED_STEPS + steps
+    _check_room(engine, rows, context, context + 1 + max_tokens)
+    generator = random.Random(0)
+    for row in range(rows):
+        # Different last tokens, so that the rows choose different experts.
+        prompt = [0] * context + [generator.randrange(engine.runner.model.vocab_size)]
+        engine.scheduler.submit(Request(row, prompt, max_tokens, label="timing", synthetic=True))
+    # A call returns when the step before it is done, so the first call marks no step's end.
+    endings, times = engine.step().endings, []
+    while engine.busy:
+        endings += engine.step().endings
+        times.append(time.perf_counter())
+    if failures := [ending.message for ending in endings if ending.reason is not Reason.LENGTH]:
+        raise TimingError(failures[0])
+    return times[-1] - times[_UNTIMED_STEPS - 1]
+
+
+def _check_room(engine: Engine, rows: int, context: int, length: int) -> None:
+    limits = engine.runner.limits
+    if engine.scheduler.running or engine.scheduler.waiting:
+        raise TimingError("requests are running")
+    if not 1 <= rows <= limits.step_rows:
+        raise TimingError(f"rows must be 1 to {limits.step_rows}; see --max-num-seqs")
+    if context < 1 or length > limits.max_model_len:
+        most = limits.max_model_len - (length - context)
+        raise TimingError(f"the context must be 1 to {most} tokens; see --max-model-len")
+    # Admission keeps a page in hand for each running row.
+    if (pages := rows * max(pages_for(length), pages_for(context + 1) + 1)) > limits.pages:
+        raise TimingError(
+            f"{rows} rows at that context need a KV cache of {pages * PAGE_TOKENS} tokens, "
+            f"and it holds {limits.pages * PAGE_TOKENS}"
+        )
+    while engine.busy:
+        engine.step()

@@ -1,0 +1,1 @@
+"""Decides what each step runs. Plain Python over arrays, with no torch."""

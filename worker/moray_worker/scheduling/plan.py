@@ -1,0 +1,156 @@
+"""A step's instructions, as one flat int32 array that every rank uploads as it is.
+
+The array is a header, then the sections in the order of `Sections`. Each section starts on a 16-byte
+edge. The first three are all that a decode step reads, and their places depend only on its number of
+rows, so a CUDA graph can read them from fixed addresses.
+"""
+
+import struct
+from bisect import bisect_left
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray_worker.scheduling.pools import Limits
+from moray_worker.scheduling.request import Sampling
+
+Words = NDArray[np.int32]
+T = TypeVar("T")
+
+LAST_SAMPLED = -1  # As a token id: the token that the device sampled last for this row's slot.
+PREFILL_WORDS = 5  # slot, index of its first token, length, position, whether it has earlier state
+SAMPLING_WORDS = 6  # seed (two words), temperature, top_p, min_p, top_k
+_SAMPLING_FIELDS = struct.Struct("<Qfffi")
+_SAMPLING_WORDS = struct.Struct(f"<{SAMPLING_WORDS}i")
+
+
+class Sections(NamedTuple, Generic[T]):
+    # For each token: those of the decode rows, then those of the prefill rows.
+    token_ids: T
+    positions: T
+    slots: T
+    # PREFILL_WORDS for each prefill row.
+    prefill_rows: T
+    # For each row that samples: its last token's index in the step, its slot, and the new token's position.
+    sample_indices: T
+    sample_slots: T
+    sample_positions: T
+    # Which of the sampling rows want logprobs.
+    logprob_rows: T
+    # New entries of the page table.
+    page_slots: T
+    page_columns: T
+    pages: T
+    # Slots with a new owner, and SAMPLING_WORDS for each.
+    admitted_slots: T
+    admitted_sampling: T
+
+
+_SECTION_COUNT = len(Sections._fields)
+
+
+def _aligned(words: int) -> int:
+    return (words + 3) & ~3
+
+
+_HEADER_WORDS = _aligned(4 + _SECTION_COUNT)
+_NUMBER_MASK = 2**31 - 1
+
+
+class Plan:
+    def __init__(self, words: Words) -> None:
+        self.words = words
+        number, graphed, top_logprobs, synthetic, *lengths = words[: 4 + _SECTION_COUNT].tolist()
+        self.number: int = number  # Counts from 1, and wraps round.
+        self.graphed = bool(graphed)  # Only decode rows, padded to a graph's size; the first ones sample.
+        self.top_logprobs: int = top_logprobs  # The most that any row asks for.
+        self.synthetic = bool(synthetic)  # For timing: first fill all caches with noise.
+        self.lengths: Sections[int] = Sections(*lengths)
+        spans, start = [], _HEADER_WORDS
+        for length in lengths:
+            spans.append(slice(start, start + length))
+            start += _aligned(length)
+        self.spans: Sections[slice] = Sections(*spans)
+
+    def follows(self, steps: int) -> bool:
+        return self.number == (steps + 1) & _NUMBER_MASK
+
+    def sections(self) -> Sections[Words]:
+        return Sections(*(self.words[span] for span in self.spans))
+
+
+def max_plan_words(limits: Limits) -> int:
+    rows = max((limits.step_rows, *limits.graph_rows))
+    tokens = max(limits.step_tokens, rows)
+    row_words = 5 + PREFILL_WORDS + SAMPLING_WORDS
+    return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * rows + 3 * limits.pages
+
+
+class Row(NamedTuple):
+    slot: int
+    start: int  # The first token's position. Earlier tokens are in the caches.
+    token_ids: list[int]
+    samples: bool
+    logprobs: int | None = None
+
+
+class PlanBuilder:
+    """Takes a step's rows in any order, and lays them out as the kernels expect."""
+
+    def __init__(self) -> None:
+        self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
+        self._top_logprobs = 0
+        self.synthetic = False
+
+    def admit(self, slot: int, sampling: Sampling) -> None:
+        packed = _SAMPLING_FIELDS.pack(
+            sampling.seed % 2**64,
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            min(sampling.top_k, 2**31 - 1),
+        )
+        self._sections.admitted_slots.append(slot)
+        self._sections.admitted_sampling.extend(_SAMPLING_WORDS.unpack(packed))
+
+    def map_pages(self, slot: int, first_column: int, pages: list[int]) -> None:
+        self._sections.page_slots.extend([slot] * len(pages))
+        self._sections.page_columns.extend(range(first_column, first_column + len(pages)))
+        self._sections.pages.extend(pages)
+
+    def build(
+        self, number: int, decode: list[Row], prefill: list[Row], graph_rows: tuple[int, ...] = ()
+    ) -> Plan:
+        """Rows sample in the order given, decode rows first."""
+        sections = self._sections
+        for index, (slot, start, token_ids, samples, logprobs) in enumerate(decode + prefill):
+            length = len(token_ids)
+            if index >= len(decode):
+                sections.prefill_rows.extend((slot, len(sections.token_ids), length, start, start > 0))
+            sections.token_ids.extend(token_ids)
+            sections.positions.extend(range(start, start + length))
+            sections.slots.extend([slot] * length)
+            if samples:
+                if logprobs is not None:
+                    sections.logprob_rows.append(len(sections.sample_slots))
+                    self._top_logprobs = max(self._top_logprobs, logprobs)
+                sections.sample_indices.append(len(sections.token_ids) - 1)
+                sections.sample_slots.append(slot)
+                sections.sample_positions.append(start + length)
+        graphed = not prefill and self._pad_for_graph(graph_rows)
+        words = [number & _NUMBER_MASK, graphed, self._top_logprobs, self.synthetic, *map(len, sections)]
+        for section in sections:
+            words += [0] * (-len(words) % 4)
+            words += section
+        return Plan(np.array(words, dtype=np.int32))
+
+    def _pad_for_graph(self, graph_rows: tuple[int, ...]) -> bool:
+        sections = self._sections
+        rows, sampled = len(sections.slots), sections.sample_indices
+        graph = bisect_left(graph_rows, rows)
+        if graph == len(graph_rows) or (sampled and sampled[-1] != len(sampled) - 1):
+            return False
+        for section in (sections.token_ids, sections.positions, sections.slots):
+            section.extend([0] * (graph_rows[graph] - rows))
+        return True

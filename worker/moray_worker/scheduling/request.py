@@ -1,0 +1,65 @@
+"""What goes into the scheduler, and what comes out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    logprobs: int | None = None  # None: no logprobs. N: the token's own, and the N likeliest tokens'.
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    max_tokens: int  # Includes `generated`.
+    sampling: Sampling = Sampling()
+    stop_token_ids: Collection[int] = ()
+    generated: Sequence[int] = ()  # Output so far, when the request resumes here.
+    label: str = ""  # The request id in log lines.
+    synthetic: bool = False  # For timing: noise stands in for the caches of all but the last prompt token.
+
+
+class Reason(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    REFUSED = "refused"
+    FAILED = "failed"
+
+
+class Ending(NamedTuple):
+    id: int
+    reason: Reason
+    message: str = ""
+
+
+class Logprobs(NamedTuple):
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass
+class Samples:
+    """What the device drew in one step, in the order of the plan's sampling rows."""
+
+    tokens: list[int]  # Negative where the logits were not finite.
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
+
+
+@dataclass
+class Output:
+    """What one step did for the requests. `tokens[i]` belongs to request `ids[i]`."""
+
+    ids: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
+    endings: list[Ending] = field(default_factory=list)

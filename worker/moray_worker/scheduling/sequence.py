@@ -1,0 +1,30 @@
+"""The one record of a request's progress and of everything that it holds."""
+
+from moray_worker.scheduling.request import Request
+
+
+class SequenceState:
+    __slots__ = (
+        "ended",
+        "id",
+        "in_flight",
+        "max_length",
+        "pages",
+        "planned",
+        "request",
+        "slot",
+        "stops",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, max_model_len: int) -> None:
+        self.request = request
+        self.id = request.id
+        self.stops = frozenset(request.stop_token_ids)
+        self.max_length = min(len(request.prompt) + request.max_tokens, max_model_len)
+        self.tokens = [*request.prompt, *request.generated]  # Those that the host knows.
+        self.in_flight = 0  # Tokens after those: planned for sampling, and not yet read back.
+        self.planned = 0  # Tokens that the caches hold once every step in flight has run.
+        self.slot = 0  # 0 while it holds none.
+        self.pages: list[int] = []
+        self.ended = False

@@ -1,0 +1,1 @@
+"""Connects an engine to its other ranks and to the coordinator."""

@@ -1,0 +1,75 @@
+"""Keeps the engine on one thread. Other threads hand it work, and it never waits for them."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from moray_protos import replica_pb2
+from moray_worker.execution.engine import Engine
+from moray_worker.execution.timing import TimingError, time_decode
+from moray_worker.scheduling.request import Output
+from moray_worker.service.messages import request_from
+
+Outbox = SimpleQueue[Output | None]
+"""One stream's outputs, bounded by the tokens that its requests asked for. None ends the stream."""
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.failure: str | None = None
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._outbox: Outbox | None = None
+
+    def run(self) -> None:
+        """Serves until `fail` is called or a step raises."""
+        engine, tasks = self.engine, self._tasks
+        while self.failure is None:
+            if not engine.busy:
+                tasks.get()()
+            for _ in range(tasks.qsize()):
+                tasks.get()()
+            self._send(engine.step())
+
+    def fail(self, cause: str) -> None:
+        self.failure = self.failure or cause
+        self._tasks.put(lambda: None)
+        if outbox := self._outbox:
+            outbox.put(None)
+
+    def switch_to(self, outbox: Outbox | None) -> None:
+        """Cancels the last stream's requests, and sends later outputs to `outbox`."""
+
+        def switch() -> None:
+            self.engine.scheduler.cancel_all()
+            self._outbox = outbox
+
+        self._tasks.put(switch)
+
+    def command(self, outbox: Outbox, commands: replica_pb2.Commands) -> None:
+        def apply() -> None:
+            if outbox is not self._outbox:
+                return
+            scheduler = self.engine.scheduler
+            endings = [scheduler.submit(request_from(submission)) for submission in commands.submissions]
+            self._send(Output(endings=[ending for ending in endings if ending]))
+            for request_id in commands.cancellations:
+                scheduler.cancel(request_id)
+
+        self._tasks.put(apply)
+
+    def time_decode(self, rows: int, context: int, steps: int) -> Future[float]:
+        seconds: Future[float] = Future()
+
+        def measure() -> None:
+            try:
+                seconds.set_result(time_decode(self.engine, rows, context, steps))
+            except TimingError as error:
+                seconds.set_exception(error)
+
+        self._tasks.put(measure)
+        return seconds
+
+    def _send(self, output: Output) -> None:
+        if self._outbox and (output.tokens or output.endings):
+            self._outbox.put(output)

@@ -1,0 +1,69 @@
+"""Translates between the replica protocol and the engine's own types."""
+
+import torch
+
+from moray_protos import replica_pb2
+from moray_worker.execution.runner import Runner
+from moray_worker.scheduling.pools import PAGE_TOKENS
+from moray_worker.scheduling.request import Output, Reason, Request, Sampling
+
+_REASONS = {
+    Reason.STOP: replica_pb2.Ending.STOP,
+    Reason.LENGTH: replica_pb2.Ending.LENGTH,
+    Reason.REFUSED: replica_pb2.Ending.REFUSED,
+    Reason.FAILED: replica_pb2.Ending.FAILED,
+}
+
+
+def request_from(submission: replica_pb2.Submission) -> Request:
+    sampling = submission.sampling
+    return Request(
+        id=submission.id,
+        label=submission.request_id,
+        prompt=submission.prompt[:],
+        generated=submission.generated[:],
+        max_tokens=submission.max_tokens,
+        stop_token_ids=submission.stop_token_ids[:],
+        sampling=Sampling(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed=sampling.seed,
+            logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        ),
+    )
+
+
+def update_from(output: Output) -> replica_pb2.Update:
+    update = replica_pb2.Update(ids=output.ids, tokens=output.tokens)
+    for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():
+        update.logprobs.add(index=index, logprob=logprob, top_tokens=top_tokens, top_logprobs=top_logprobs)
+    for ending in output.endings:
+        update.endings.add(id=ending.id, reason=_REASONS[ending.reason], message=ending.message)
+    return update
+
+
+def describe(runner: Runner) -> replica_pb2.ReplicaInfo:
+    """Every rank calls this together, since it gathers their cards' names."""
+    limits, device, options = runner.limits, runner.operations.device, runner.operations.options
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    name = torch.tensor(list(card.encode()[:64].ljust(64)), dtype=torch.uint8, device="cpu")
+    return replica_pb2.ReplicaInfo(
+        max_model_len=limits.max_model_len,
+        max_num_seqs=limits.step_rows,
+        max_num_batched_tokens=limits.step_tokens,
+        kv_cache_tokens=limits.pages * PAGE_TOKENS,
+        vocab_size=runner.model.vocab_size,
+        device=device.type,
+        cards=[bytes(each).decode().strip() for each in runner.group.all_gather(name).tolist()],
+        dtype=_name(options.dtype),
+        kv_cache_dtype=_name(options.kv_dtype),
+        mamba_ssm_cache_dtype=_name(options.state_dtype),
+        kernels=runner.operations.choices(),
+        weight_bytes=runner.model.weight_bytes,
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,110 @@
+"""The life of one rank: join the others, start a runner, and then lead or follow."""
+
+import gc
+import os
+import socket
+
+import structlog
+import torch
+
+from moray_protos import replica_pb2
+from moray_worker.collectives import join_group
+from moray_worker.execution.engine import Engine
+from moray_worker.execution.runner import Runner
+from moray_worker.execution.staging import Staging
+from moray_worker.execution.start import choose_device, start_runner
+from moray_worker.service.channel import Followers, Leader, RankLost
+from moray_worker.service.loop import EngineLoop
+from moray_worker.service.messages import describe
+from moray_worker.service.server import ReplicaService, serve
+from moray_worker.settings import EngineSettings
+from moray_worker.status import Rendezvous, Reporter
+
+log = structlog.get_logger()
+
+_LAST_WORDS_SECONDS = 5.0
+
+
+def run_rank(
+    settings: EngineSettings,
+    rank: int,
+    host: str,
+    rendezvous: Rendezvous,
+    listeners: tuple[socket.socket, socket.socket] | None,
+    reporter: Reporter,
+) -> None:
+    """Returns only when the replica has failed. Rank 0 has the `listeners`: the store's and the plans'."""
+    size, device = settings.tensor_parallel_size, choose_device(settings)
+    if device.type == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // size))
+    reporter.progress("joining the other ranks" if size > 1 else "starting")
+    store = (rendezvous.host, rendezvous.store_port)
+    group = join_group(rank, size, store, device, listener=listeners[0] if listeners else None, host=host)
+    runner = start_runner(settings, group=group, progress=reporter.progress)
+    info = describe(runner)
+    _quieten_garbage_collector()
+    try:
+        if listeners:
+            _lead(runner, Followers(listeners[1], size), info, host, reporter)
+        else:
+            leader = Leader((rendezvous.host, rendezvous.plan_port), rank)
+            reporter.ready()
+            follow(runner, leader)
+    except RankLost as loss:
+        reporter.fail(str(loss))
+
+
+def _lead(
+    runner: Runner, followers: Followers, info: replica_pb2.ReplicaInfo, host: str, reporter: Reporter
+) -> None:
+    loop = EngineLoop(Engine(runner, followers.publish))
+
+    def fail(cause: str) -> None:
+        reporter.fail(cause)
+        loop.fail(cause)
+
+    followers.watch(on_loss=fail)
+    server, address = serve(ReplicaService(loop, followers, info), host)
+    log.info(
+        "replica ready",
+        card=info.cards[0],
+        max_model_len=info.max_model_len,
+        max_num_seqs=info.max_num_seqs,
+        kv_cache_tokens=info.kv_cache_tokens,
+        kernels=dict(sorted(info.kernels.items())),
+    )
+    reporter.ready(address)
+    try:
+        loop.run()
+    except RankLost as loss:
+        fail(str(loss))
+    except Exception as error:
+        log.exception("step failed")
+        fail(f"a step failed on rank 0: {type(error).__name__}: {error}".strip().partition("\n")[0])
+    finally:
+        followers.close()
+        server.stop(_LAST_WORDS_SECONDS).wait()
+
+
+def follow(runner: Runner, leader: Leader) -> None:
+    """Executes rank 0's plans, with two steps in flight like rank 0, until that rank is lost."""
+    in_flight: Staging | None = None
+    try:
+        while True:
+            plan = leader.next_plan()
+            launched = runner.sample(plan, runner.forward(plan)) if plan else None
+            if in_flight:
+                in_flight.wait()
+                leader.finished_steps += 1
+            in_flight = launched
+    finally:
+        leader.close()
+
+
+def _quieten_garbage_collector() -> None:
+    # A step makes thousands of short-lived objects and no cycles. At the default threshold it would set
+    # off collections that walk every request's tokens, and each pause would leave the GPU idle.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)

@@ -1,0 +1,120 @@
+"""The replica's gRPC service, on rank 0."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from queue import Empty
+
+import grpc
+
+from moray_protos import replica_pb2, replica_pb2_grpc
+from moray_worker.execution.timing import TimingError
+from moray_worker.service.channel import Followers
+from moray_worker.service.loop import EngineLoop, Outbox
+from moray_worker.service.messages import update_from
+
+_HEARTBEAT_SECONDS = 0.25
+_TIMED_STEPS = 50
+_MESSAGE_BYTES = 256 * 2**20
+_OPTIONS = (
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+class ReplicaService(replica_pb2_grpc.ReplicaServicer):
+    def __init__(self, loop: EngineLoop, followers: Followers, info: replica_pb2.ReplicaInfo) -> None:
+        self._loop = loop
+        self._followers = followers
+        self._info = info
+        self._streaming = threading.Lock()
+
+    def GetInfo(
+        self, request: replica_pb2.InfoRequest, context: grpc.ServicerContext
+    ) -> replica_pb2.ReplicaInfo:
+        self._abort_if_failed(context)
+        return self._info
+
+    def Exchange(
+        self, commands: Iterator[replica_pb2.Commands], context: grpc.ServicerContext
+    ) -> Iterator[replica_pb2.Update]:
+        # A stream that has just been closed needs a moment to let go.
+        if not self._streaming.acquire(timeout=1):
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "the replica already has a stream")
+        try:
+            outbox = Outbox()
+            self._loop.switch_to(outbox)
+            threading.Thread(target=self._read, args=(commands, outbox), name="commands", daemon=True).start()
+            yield from self._updates(outbox)
+            self._abort_if_failed(context)
+        finally:
+            self._loop.switch_to(None)
+            self._streaming.release()
+
+    def TimeDecode(
+        self, request: replica_pb2.TimeDecodeRequest, context: grpc.ServicerContext
+    ) -> replica_pb2.TimeDecodeResponse:
+        steps = request.steps or _TIMED_STEPS
+        seconds = self._loop.time_decode(request.rows, request.context, steps)
+        while context.is_active() and not wait([seconds], _HEARTBEAT_SECONDS).done:
+            self._abort_if_failed(context)
+        try:
+            return replica_pb2.TimeDecodeResponse(steps=steps, seconds=seconds.result(0))
+        except (TimingError, TimeoutError) as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            raise
+
+    def _read(self, commands: Iterator[replica_pb2.Commands], outbox: Outbox) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            for each in commands:
+                self._loop.command(outbox, each)
+        outbox.put(None)
+
+    def _updates(self, outbox: Outbox) -> Iterator[replica_pb2.Update]:
+        next_heartbeat = 0.0
+        while self._loop.failure is None:
+            try:
+                output = outbox.get(timeout=max(0, next_heartbeat - time.monotonic()))
+                if output is None:
+                    return
+                update = update_from(output)
+            except Empty:
+                update = replica_pb2.Update()
+            if time.monotonic() >= next_heartbeat:
+                update.heartbeat.CopyFrom(self._heartbeat())
+                next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+            yield update
+
+    def _heartbeat(self) -> replica_pb2.Heartbeat:
+        engine, followers, now = self._loop.engine, self._followers, time.monotonic()
+        scheduler = engine.scheduler
+        return replica_pb2.Heartbeat(
+            finished_steps=[engine.finished_steps, *followers.finished_steps.values()],
+            planned_steps=scheduler.steps,
+            silent_seconds=[0, *(now - heard for heard in followers.last_heard.values())],
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            free_slots=scheduler.slots.free,
+            total_slots=scheduler.slots.size,
+            free_pages=scheduler.pages.free,
+            total_pages=scheduler.pages.size,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _abort_if_failed(self, context: grpc.ServicerContext) -> None:
+        if self._loop.failure is not None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, self._loop.failure)
+
+
+def serve(service: ReplicaService, host: str) -> tuple[grpc.Server, str]:
+    """Starts the service on a free port of `host`. It stops if the server is dropped."""
+    server = grpc.server(ThreadPoolExecutor(8, "replica"), options=_OPTIONS, maximum_concurrent_rpcs=8)
+    replica_pb2_grpc.add_ReplicaServicer_to_server(service, server)
+    port = server.add_insecure_port(f"{host}:0")
+    server.start()
+    return server, f"{host}:{port}"

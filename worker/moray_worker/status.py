@@ -1,0 +1,42 @@
+"""What a rank tells the process that started it."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the other ranks find rank 0."""
+
+    host: str
+    store_port: int
+    plan_port: int
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    phase: str = "starting"  # For people: "loading weights", "capturing graphs" and so on.
+    fraction: float | None = None  # Of the phase, where it is known.
+    ready: bool = False
+    address: str | None = None  # The replica's gRPC service; rank 0 only, once ready.
+    error: str | None = None  # One line. The rank has stopped for good.
+
+
+class Reporter:
+    """Holds a rank's latest status. The first error stays, since later ones follow from it."""
+
+    def __init__(self) -> None:
+        self._status = RankStatus()
+        self._error: str | None = None
+
+    @property
+    def status(self) -> RankStatus:
+        return replace(self._status, ready=False, error=self._error) if self._error else self._status
+
+    def progress(self, phase: str, fraction: float | None = None) -> None:
+        self._status = RankStatus(phase, fraction)
+
+    def ready(self, address: str | None = None) -> None:
+        self._status = RankStatus("ready", ready=True, address=address)
+
+    def fail(self, message: str) -> None:
+        self._error = self._error or message.strip().partition("\n")[0]
