@@ -49,12 +49,11 @@ class RandomTensors(dict):
 
 def _ends(tensors, config, embedding, final_norm, embedding_gain=1.0, head_gain=1.0):
     shape = (config["vocab_size"], config["hidden_size"])
+    tensors.normal(f"{embedding}.weight", shape, embedding_gain)
     if config["tie_word_embeddings"]:
-        tensors.matrix(f"{embedding}.weight", shape, 2.0)
-        # With a norm near 1, a tied model would only repeat its last token.
-        tensors.normal(f"{final_norm}.weight", shape[1:], 1.0)
+        # With a norm of one sign, a tied model would only repeat its last token.
+        tensors.normal(f"{final_norm}.weight", shape[1:], 2.0 * head_gain / embedding_gain / shape[1] ** 0.5)
     else:
-        tensors.normal(f"{embedding}.weight", shape, embedding_gain)
         tensors.matrix("lm_head.weight", shape, 2.0 * head_gain)
         tensors.norm(final_norm, config["hidden_size"])
 
@@ -138,10 +137,12 @@ def nemotron_h(tensors, config):
             experts = config["n_routed_experts"]
             tensors.normal(f"{mixer}.gate.weight", (experts, hidden), hidden**-0.5, dtype=torch.float32)
             tensors.normal(f"{mixer}.gate.e_score_correction_bias", (experts,), 0.1, dtype=torch.float32)
-            widths = {f"experts.{expert}": config["moe_intermediate_size"] for expert in range(experts)}
-            widths["shared_experts"] = config["moe_shared_expert_intermediate_size"]
-            for name, width in widths.items():
-                _mlp(tensors, config, f"{mixer}.{name}", width, out_gain=0.4)
+            unbiased = config | {"mlp_bias": False}
+            for expert in range(experts):
+                width = config["moe_intermediate_size"]
+                _mlp(tensors, unbiased, f"{mixer}.experts.{expert}", width, out_gain=0.4)
+            width = config["moe_shared_expert_intermediate_size"]
+            _mlp(tensors, config, f"{mixer}.shared_experts", width, out_gain=0.4)
 
 
 def nemotron_h_plain_modules(pattern):

@@ -48,10 +48,10 @@ class Config:
             raise self.refusal(name, "must be an object")
         return Config(value, f"{self.origin}: {name}")
 
-    def count(self, name: str, default: int | None = None, *, minimum: int = 1) -> int:
+    def count(self, name: str, default: int | None = None, *, maximum: int = 2**31 - 1) -> int:
         value = self._required(name, default)
-        if type(value) is not int or value < minimum:
-            raise self.refusal(name, f"must be a whole number of at least {minimum}")
+        if type(value) is not int or not 1 <= value <= maximum:
+            raise self.refusal(name, f"must be a whole number from 1 to {maximum}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -8,6 +8,8 @@ from moray_worker.checkpoint.config import Config, read_json
 from moray_worker.checkpoint.download import METADATA_FILES, download
 from moray_worker.checkpoint.quantization import Quantization, read_quantization
 from moray_worker.errors import StartupError
+from moray_worker.layers.spec import ModelSpec
+from moray_worker.models.families import describe
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -20,6 +22,7 @@ _END_OF_TURN = {"falcon_h1": "<|im_end|>"}
 class Checkpoint:
     folder: Path
     config: Config
+    spec: ModelSpec
     quantization: Quantization
     generation_config: dict[str, Any]
     """generation_config.json as it stands; empty if there is none."""
@@ -76,35 +79,33 @@ def _weight_file_names(folder: Path) -> tuple[str, ...]:
 
 
 def _read_folder(folder: Path) -> Checkpoint:
-    from moray_worker.models.families import family_of
-
     def optional(name: str) -> Config:
         return Config(read_json(folder / name, required=False), name)
 
     config = Config(read_json(folder / "config.json"))
     generation = optional("generation_config.json")
-    family_of(config)
+    spec = describe(config)
     model_type = config.get("model_type")
-    vocab_size = config.count("vocab_size")
-    stop_ids = _stop_ids(config, vocab_size) + _stop_ids(generation, vocab_size)
+    stop_ids = _stop_ids(config) + _stop_ids(generation)
     if model_type in _END_OF_TURN:
         added = optional("tokenizer.json").get("added_tokens", [])
         stop_ids += [token["id"] for token in added if token["content"] == _END_OF_TURN[model_type]]
     return Checkpoint(
         folder=folder,
         config=config,
+        spec=spec,
         quantization=read_quantization(config, optional("hf_quant_config.json")),
         generation_config=dict(generation.fields),
         model_type=model_type,
-        vocab_size=vocab_size,
+        vocab_size=spec.vocab_size,
         max_positions=config.count("max_position_embeddings"),
-        stop_token_ids=tuple(dict.fromkeys(stop_ids)),
+        stop_token_ids=tuple(each for each in dict.fromkeys(stop_ids) if each < spec.vocab_size),
     )
 
 
-def _stop_ids(config: Config, vocab_size: int) -> list[int]:
+def _stop_ids(config: Config) -> list[int]:
     value = config.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]
-    if not all(type(each) is int and 0 <= each < vocab_size for each in ids):
-        raise config.refusal("eos_token_id", f"must hold token ids below {vocab_size}")
+    if not all(type(each) is int and each >= 0 for each in ids):
+        raise config.refusal("eos_token_id", "must hold token ids")
     return list(ids)

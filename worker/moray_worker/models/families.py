@@ -1,5 +1,27 @@
+"""The supported families, by their configs' `model_type`. Loads no torch."""
+
+from collections.abc import Callable
+
 from moray_worker.checkpoint.config import Config
+from moray_worker.errors import StartupError
+from moray_worker.layers.spec import ModelSpec
+from moray_worker.models import falcon_h1, gpt_oss, llama, nemotron_h
+
+_FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
+    "falcon_h1": ("FalconH1ForCausalLM", falcon_h1.describe),
+    "gpt_oss": ("GptOssForCausalLM", gpt_oss.describe),
+    "llama": ("LlamaForCausalLM", llama.describe),
+    "nemotron_h": ("NemotronHForCausalLM", nemotron_h.describe),
+}
 
 
-def family_of(config: Config) -> str:
-    return config.choice("model_type", ("falcon_h1", "gpt_oss", "llama", "nemotron_h"))
+def describe(config: Config) -> ModelSpec:
+    model_type, claimed = config.get("model_type"), config.get("architectures")
+    for known_type, (architecture, describe_family) in _FAMILIES.items():
+        if model_type == known_type and claimed in (None, [architecture]):
+            return describe_family(config)
+    supported = ", ".join(f"{architecture} ({name})" for name, (architecture, _) in _FAMILIES.items())
+    raise StartupError(
+        f"{config.origin}: unknown architecture {claimed!r} with model_type {model_type!r}; "
+        f"Moray serves {supported}"
+    )

@@ -1,0 +1,102 @@
+"""Read slices of tensors straight from mapped safetensors files."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moray_worker.checkpoint.source import Read, Source
+from moray_worker.errors import StartupError
+
+IGNORED_SUFFIXES = (
+    ".input_scale",  # For 4-bit activations; Moray's are wider.
+    ".rotary_emb.inv_freq",  # Worked out from the config.
+)
+_STORED_TYPES: dict[torch.dtype, tuple[str, ...]] = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
+_PLAIN_FLOATS = ("BF16", "F16", "F32")
+# Pages that were read count as this process's memory until their file is unmapped.
+_UNMAP_AFTER_BYTES = 256 << 20
+
+
+class _Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    stored_type: str
+
+
+class SafetensorsSource(Source):
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._mapped: dict[Path, Any] = {}
+        self._touched_bytes = 0
+        self._entries: dict[str, _Entry] = {}
+        for file in files:
+            content = _map(file)
+            for name in content.keys():  # noqa: SIM118 (it is no dict)
+                if name in self._entries:
+                    raise StartupError(f"tensor {name} is in both {self._entries[name].file} and {file}")
+                header = content.get_slice(name)
+                self._entries[name] = _Entry(file, tuple(header.get_shape()), header.get_dtype())
+
+    def has(self, name: str) -> bool:
+        return name in self._entries
+
+    def check(self, reads: Iterable[Read]) -> None:
+        wanted = {name: read for read in reads for name in read.names}
+        if missing := [name for name in wanted if name not in self._entries]:
+            raise StartupError(f"the checkpoint lacks tensor {_first_of(missing)}")
+        for name, read in wanted.items():
+            file, shape, stored_type = self._entries[name]
+            types = _STORED_TYPES.get(read.dtype, _PLAIN_FLOATS)
+            # Some writers give a scalar one dimension.
+            if stored_type not in types or shape not in (read.shape, read.shape or (1,)):
+                raise StartupError(
+                    f"tensor {name} in {file.name} is {stored_type} {list(shape)}, "
+                    f"but the config calls for {'/'.join(types)} {list(read.shape)}"
+                )
+        unused = (name for name in self._entries if name not in wanted)
+        if unknown := [name for name in unused if not name.endswith(IGNORED_SUFFIXES)]:
+            raise StartupError(f"the checkpoint holds unknown tensor {_first_of(unknown)}")
+
+    def read(self, read: Read, device: torch.device) -> Tensor:
+        result = torch.empty(read.result_shape, dtype=self._dtype(read), device=device)
+        slices = read.slices
+        for name, destination in zip(read.names, result if read.stack else [result], strict=True):
+            destination.copy_(self._view(name).view(read.shape)[slices])
+        return result
+
+    def _dtype(self, read: Read) -> torch.dtype:
+        if read.dtype in _STORED_TYPES:
+            return read.dtype
+        all_bfloat16 = all(self._entries[name].stored_type == "BF16" for name in read.names)
+        return torch.bfloat16 if all_bfloat16 else torch.float32
+
+    def _view(self, name: str) -> Tensor:
+        """The whole tensor, as a view of the mapping: nothing is read until it is used."""
+        if self._touched_bytes > _UNMAP_AFTER_BYTES:
+            self._mapped.clear()
+            self._touched_bytes = 0
+        file = self._entries[name].file
+        if file not in self._mapped:
+            self._mapped[file] = _map(file)
+        view: Tensor = self._mapped[file].get_tensor(name)
+        self._touched_bytes += view.nbytes
+        return view
+
+
+def _map(file: Path) -> Any:
+    try:
+        with file.open("rb") as content:
+            if content.read(23) == b"version https://git-lfs":
+                raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        return safe_open(file, framework="pt")
+    except SafetensorError as error:
+        raise StartupError(f"{file} is cut short or damaged: {error}") from None
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from None
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

@@ -1,0 +1,49 @@
+"""The MLP and the mixture of experts."""
+
+from torch import Tensor
+
+from moray_kernels import Activation, Experts, Routing
+from moray_worker.checkpoint.loader import Loader
+from moray_worker.layers.shards import MlpShard, MoeShard
+from moray_worker.layers.spec import ActivationSpec
+
+
+class Mlp:
+    def __init__(self, shard: MlpShard, loader: Loader) -> None:
+        self._operations = loader.operations
+        self._up, self._down = loader.matrix(shard.up), loader.matrix(shard.down)
+        self._activation = _activation(shard.activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._operations.linear(self._operations.linear(x, self._up, self._activation), self._down)
+
+
+class Moe:
+    def __init__(self, shard: MoeShard, loader: Loader, *, uniform_routing: bool) -> None:
+        self._operations = loader.operations
+        spec = shard.spec
+        routing = Routing(
+            top_k=spec.top_k,
+            scoring=spec.scoring,
+            selection_bias=loader.vector(shard.selection_bias) if shard.selection_bias else None,
+            normalize=spec.normalize,
+            scale=spec.scale,
+            shared=shard.stacked_shared,
+            uniform=uniform_routing,
+        )
+        self._layer = Experts(
+            router=loader.router(shard.router, shard.router_bias),
+            routing=routing,
+            up=loader.matrix(shard.experts.up),
+            down=loader.matrix(shard.experts.down),
+            activation=_activation(shard.experts.activation),
+        )
+        self._shared = Mlp(shard.shared, loader) if shard.shared else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed = self._operations.experts(x, self._layer)
+        return routed.add_(self._shared.forward(x)) if self._shared else routed
+
+
+def _activation(spec: ActivationSpec) -> Activation:
+    return Activation(spec.kind, spec.limit, spec.alpha)

@@ -1,0 +1,143 @@
+"""A whole model as plain data: its blocks, their sizes, and the names of their tensors. Loads no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+EXPERT = "{expert}"
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A published `[rows, depth]` matrix. The block that holds it gives its shape.
+
+    Experts' matrices are separate tensors if the names hold `EXPERT`, and otherwise one stack.
+    """
+
+    weight: str
+    bias: str | None = None
+    multiplier: float = 1.0
+    """Scales the product, bias included. It is folded into the weights at load."""
+    transposed: bool = False
+    """Whether the matrix is stored as `[depth, rows]` when it is not quantised."""
+
+    @classmethod
+    def of(cls, module: str, *, bias: bool = False, multiplier: float = 1.0) -> "Linear":
+        return cls(f"{module}.weight", f"{module}.bias" if bias else None, multiplier)
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    magnitude: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_positions: int
+    low_frequency_factor: float
+    high_frequency_factor: float
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    base: float
+    scaling: YarnScaling | Llama3Scaling | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    rope: RopeSpec | None = None
+    window: int | None = None
+    sinks: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaSpec:
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    input: Linear
+    """Its rows are z, x, B, C and dt."""
+    output: Linear
+    conv_weight: str
+    conv_bias: str | None
+    a_log: str
+    skip: str
+    dt_bias: str
+    norm: str | None
+    segment_multipliers: tuple[float, ...] = (1.0,) * 5
+    """For z, x, B, C and dt."""
+
+
+@dataclass(frozen=True)
+class MixerSpec:
+    """Attention, Mamba-2, or the sum of both on one input."""
+
+    attention: AttentionSpec | None = None
+    mamba: MambaSpec | None = None
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    kind: Literal["relu_squared", "silu_gated", "clamped_swiglu"]
+    limit: float = 7.0
+    alpha: float = 1.702
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    width: int
+    activation: ActivationSpec
+    up: Linear
+    down: Linear
+    gate: Linear | None = None
+    """With a gated activation and no `gate`, the even rows of `up` are the gate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeSpec:
+    experts: int
+    top_k: int
+    expert: MlpSpec
+    router: Linear
+    float32_router: bool = False
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: str | None = None
+    normalize: bool = True
+    scale: float = 1.0
+    shared: MlpSpec | None = None
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """`hidden += body(norm(hidden))`."""
+
+    norm: str
+    body: MixerSpec | MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    norm_epsilon: float
+    embedding: Linear
+    blocks: tuple[BlockSpec, ...]
+    final_norm: str
+    head: Linear
+    tied: bool
+    """Whether the embedding serves as the head."""

@@ -1,0 +1,39 @@
+"""The embedding and the output head. Each rank holds the rows of some of the tokens."""
+
+import torch
+from torch import Tensor
+
+from moray_kernels import WeightFormat, Weights
+from moray_worker.checkpoint.loader import Loader
+from moray_worker.collectives import Group
+from moray_worker.layers.shards import VocabularyShard
+
+
+class Vocabulary:
+    def __init__(self, shard: VocabularyShard, loader: Loader, group: Group, vocab_size: int) -> None:
+        self._operations, self._group = loader.operations, group
+        self.padded_size = shard.padded_rows * group.size
+        self._table = loader.table(shard.embedding)
+        if shard.head:
+            self._head = loader.matrix(shard.head)
+        else:
+            self._head = loader.operations.prepare(
+                Weights(WeightFormat.DENSE, self._table[: shard.padded_rows])
+            )
+        rows = torch.full((vocab_size,), len(self._table) - 1, dtype=torch.int32)
+        rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
+        self._row_of_token = rows.to(self._table.device)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows = token_ids if self._group.size == 1 else self._row_of_token.index_select(0, token_ids)
+        return self._group.all_reduce(self._table.index_select(0, rows))
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """float32 `[rows, padded_size]`."""
+        if self._group.size == 1:
+            return self._operations.logits(hidden, self._head, out)
+        parts = self._group.all_gather(self._operations.logits(hidden, self._head)).transpose(0, 1)
+        if out is None:
+            return parts.flatten(1)
+        out.view(parts.shape).copy_(parts)
+        return out
