@@ -50,7 +50,7 @@ class Reply:
         while len(generation.tokens) == read and generation.ending is None:
             await generation.wait_for_news()
 
-        tokens, ending = generation.tokens[read:], generation.ending
+        tokens, ending = generation.tokens[read:].tolist(), generation.ending
         if isinstance(ending, RequestError):
             if not tokens:
                 raise ending

@@ -1,6 +1,7 @@
 """Puts a whole server together, and takes it apart. There is no other launch path."""
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -39,6 +40,7 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
         log.info("starting", model=settings.model, ranks=settings.tensor_parallel_size)
         await stack.enter_async_context(private_ray(settings.tensor_parallel_size))
         await stack.enter_async_context(_replica(settings, checkpoint, coordinator.pool))
+        gc.freeze()  # Each full collection would otherwise walk all of Ray while streams wait.
         log.info("serving", grpc=address, start_seconds=round(time.monotonic() - started, 1))
         yield Server(coordinator, address)
 

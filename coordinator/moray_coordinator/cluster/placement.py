@@ -53,7 +53,7 @@ async def placed_replica(settings: ServerSettings, folder: Path, device: Device)
     actor_class = ray.remote(num_cpus=1, num_gpus=gpus)(RankActor)
     actors = [
         actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(
-            _rank_environment(settings, index, device),
+            _rank_environment(settings, index),
             engine,
             index,
             log_level=settings.log_level,
@@ -72,10 +72,9 @@ async def placed_replica(settings: ServerSettings, folder: Path, device: Device)
         ray.util.remove_placement_group(group)
 
 
-def _rank_environment(settings: ServerSettings, index: int, device: Device) -> dict[str, str]:
-    # Ranks inherit this process's environment through Ray, but for HOME and the thread count.
-    cores = max(1, len(os.sched_getaffinity(0)) // settings.tensor_parallel_size)
-    threads = cores if device == "cpu" else min(cores, 8)
+def _rank_environment(settings: ServerSettings, index: int) -> dict[str, str]:
+    # Ranks inherit this process's environment through Ray, which changes only these two.
+    threads = min(8, max(1, (os.cpu_count() or 1) // settings.tensor_parallel_size))
     environment = {
         "HOME": str(Path.home()),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),

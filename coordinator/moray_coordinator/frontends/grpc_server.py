@@ -31,6 +31,7 @@ _OPTIONS = [
     # By default a burst of over 1,000 calls has some cancelled at random. The pool sets the limit instead.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 ]
 
 

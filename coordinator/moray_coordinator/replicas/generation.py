@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from array import array
 
 from moray_coordinator.errors import RequestError
 from moray_coordinator.replicas.pacer import Pacer
@@ -16,7 +17,7 @@ class Generation:
     def __init__(self, request: ValidRequest, pacer: Pacer) -> None:
         self.id = next(_ids)
         self.request = request
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         self.logprobs: list[TokenLogprobs] = []
         self.ending: FinishReason | RequestError | None = None
         self._pacer = pacer

@@ -1,7 +1,8 @@
 """Decides when a stream with new tokens is woken.
 
-A message costs far more than a token. So only so many streams are woken in each tick, and the others
-gather more tokens while they wait their turn. Under that rate nothing waits at all.
+A message costs far more than a token. So streams are woken in turn at an even rate, and gather tokens
+while they wait. The rate is the least that brings each its turn within HOLD_SECONDS; a few streams
+never wait at all.
 """
 
 import asyncio
@@ -9,34 +10,40 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-TICK_SECONDS = 0.005
-WAKES_PER_TICK = 64
-# A stream that has waited this long is woken whatever the rate, which keeps a token's delay under 50 ms.
-OVERDUE_SECONDS = 0.036
+HOLD_SECONDS = 0.043
+LEAST_WAKES_PER_SECOND = 4000
+_TICK_SECONDS = 0.001
 
 
 class Pacer:
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[float, Callable[[], None]]] = deque()
-        self._allowance = WAKES_PER_TICK
-        self._ticking = False
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._longest_line = 0  # Since the line was last empty.
+        self._credit = 0.0
+        self._credited_at = clock()
 
     def schedule(self, wake: Callable[[], None]) -> None:
-        if self._allowance > 0:
-            self._allowance -= 1
-            wake()
-        else:
-            self._waiting.append((time.monotonic(), wake))
-        if not self._ticking:
-            self._ticking = True
-            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._run)
+        self._waiting.append(wake)
 
-    def _tick(self) -> None:
-        self._allowance = WAKES_PER_TICK
-        self._ticking = bool(self._waiting)
-        if self._ticking:
-            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
-        overdue = time.monotonic() - OVERDUE_SECONDS
-        while self._waiting and (self._allowance > 0 or self._waiting[0][0] < overdue):
-            self._allowance -= 1
-            self._waiting.popleft()[1]()
+    def _run(self) -> None:
+        self._longest_line = max(self._longest_line, len(self._waiting))
+        rate = max(LEAST_WAKES_PER_SECOND, self._longest_line / HOLD_SECONDS)
+        now = self._clock()
+        self._credit = min(self._credit + rate * (now - self._credited_at), rate * HOLD_SECONDS)
+        self._credited_at = now
+        if self._credit >= 1:
+            self._credit -= 1
+            self._waiting.popleft()()
+
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            self._longest_line = 0
+        elif self._credit >= 1:
+            # grpc.aio keeps up with one finished operation for each turn of the event loop. Writing in
+            # every second turn leaves room for new calls, which would otherwise queue behind all streams.
+            loop.call_soon(loop.call_soon, self._run)
+        else:
+            loop.call_later(_TICK_SECONDS, self._run)
