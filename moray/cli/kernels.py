@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
-    from moray_kernels import build_kernels
+    from moray_kernels import KernelError, build_kernels
 
     try:
         libraries = await asyncio.to_thread(build_kernels, arguments.arch or _architectures_here())
-    except (RuntimeError, ValueError) as error:
+    except KernelError as error:
         raise StartupError(str(error)) from None
     for library in libraries:
         print(library)
