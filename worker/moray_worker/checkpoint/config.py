@@ -1,7 +1,6 @@
 """Read a checkpoint's JSON files, with errors that name the file and the field."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,13 +56,13 @@ class Config:
     def number(self, name: str, default: float | None = None) -> float:
         value = self._required(name, default)
         if not _is_positive(value):
-            raise self.refusal(name, "must be a positive number")
+            raise self.refusal(name, "must be a number from 1e-30 to 1e30")
         return float(value)
 
     def numbers(self, name: str, length: int) -> list[float]:
         value = self._required(name, None)
         if not isinstance(value, list) or len(value) != length or not all(map(_is_positive, value)):
-            raise self.refusal(name, f"must list {length} positive numbers")
+            raise self.refusal(name, f"must list {length} numbers from 1e-30 to 1e30")
         return [float(item) for item in value]
 
     def flag(self, name: str, default: bool | None = None) -> bool:
@@ -102,4 +101,5 @@ class Config:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    """And well within float32."""
+    return type(value) in (int, float) and 1e-30 <= value <= 1e30

@@ -27,11 +27,17 @@ class Loader:
         return vector
 
     def matrix(self, plan: Cut | Join) -> Matrix:
-        return self._counted(self.operations.prepare(self._weights(plan)))
+        weights = self._weights(plan)
+        _release_temporaries()
+        matrix = self.operations.prepare(weights)
+        del weights
+        _release_temporaries()
+        return self._counted(matrix)
 
     def table(self, plan: Cut | Join) -> Tensor:
         """A plain matrix, as a tensor whose rows can be looked up."""
         table = self._weights(plan).values
+        _release_temporaries()
         self.loaded_bytes += table.nbytes
         return table
 
@@ -51,6 +57,11 @@ class Loader:
 
     def _read(self, read: Read) -> Tensor:
         return self._source.read(read, self.operations.device)
+
+
+def _release_temporaries() -> None:
+    """Otherwise a lasting tensor would be placed in a larger freed block, and strand the rest of it."""
+    torch.cuda.empty_cache()  # It does nothing without a GPU.
 
 
 def reads_in(plan: object) -> Iterator[Read]:

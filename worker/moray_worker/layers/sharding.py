@@ -54,7 +54,8 @@ class Sharding:
 
     def shard(self) -> ModelShard:
         blocks = tuple(map(self._block, self.model.blocks))
-        return ModelShard(self.model, self._vocabulary(), blocks, self._norm(self.model.final_norm))
+        final_norm = self._norm(self.model.final_norm, self.model.final_norm_multiplier)
+        return ModelShard(self.model, self._vocabulary(), blocks, final_norm)
 
     def _block(self, block: BlockSpec) -> BlockShard:
         norm, body = self._norm(block.norm), block.body
@@ -64,8 +65,9 @@ class Sharding:
             return BlockShard(norm, self._moe(body))
         return BlockShard(norm, self._mlp(body, self._mlp_units(body)))
 
-    def _norm(self, name: str) -> Read:
-        return Read(name, (self.model.hidden_size,), torch.bfloat16, (), _NEAR_ONE)
+    def _norm(self, name: str, multiplier: float = 1.0) -> Read:
+        dummy = Normal(_NEAR_ONE.mean / multiplier, _NEAR_ONE.std / multiplier)
+        return Read(name, (self.model.hidden_size,), torch.bfloat16, (), dummy)
 
     def _vocabulary(self) -> VocabularyShard:
         model = self.model

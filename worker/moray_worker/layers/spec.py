@@ -141,3 +141,8 @@ class ModelSpec:
     head: Linear
     tied: bool
     """Whether the embedding serves as the head."""
+
+    @property
+    def final_norm_multiplier(self) -> float:
+        """The head's multiplier goes into the norm before it, so that a tied head can share the table."""
+        return self.head.multiplier / (self.embedding.multiplier if self.tied else 1)

@@ -78,9 +78,7 @@ def load_model(
             Block(block, loader, group, epsilon=spec.norm_epsilon, index=index, uniform_routing=uniform)
         )
         progress("loading weights", len(blocks) / len(shard.blocks))
-    # The head's multiplier goes into the float32 norm before it, which lets a tied head share the table.
-    logit_multiplier = spec.head.multiplier / (spec.embedding.multiplier if spec.tied else 1)
-    final_norm = loader.vector(shard.final_norm) * logit_multiplier
+    final_norm = loader.vector(shard.final_norm) * spec.final_norm_multiplier
     return Model(
         spec=spec,
         operations=operations,

@@ -1,0 +1,40 @@
+import threading
+
+import pytest
+import torch
+
+from moray_worker.collectives import bind_rendezvous, join_group
+from moray_worker.errors import StartupError
+from tests.support.ranks import CPU, on_ranks
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_every_rank_gets_the_same_results(size):
+    def run(group):
+        def own():
+            return torch.tensor([group.rank + 1])
+
+        reductions = [group.all_reduce(own(), op).item() for op in ("sum", "min", "max")]
+        return reductions, group.all_gather(own()).tolist(), group.broadcast(own()).item()
+
+    values = range(1, size + 1)
+    assert on_ranks(size, run) == [([sum(values), 1, size], [[value] for value in values], 1)] * size
+
+
+def test_a_wait_for_a_silent_rank_ends():
+    given_up = threading.Event()
+
+    def run(group):
+        if group.rank == 0:
+            return given_up.wait(30)
+        with pytest.raises(RuntimeError, match="Timed out"):
+            group.broadcast(torch.zeros(1), timeout_seconds=0.2)
+        given_up.set()
+
+    assert on_ranks(2, run)[0]
+
+
+def test_a_rank_that_never_comes_stops_the_start():
+    listener = bind_rendezvous()
+    with pytest.raises(StartupError, match="rank 0 of 2 could not join"):
+        join_group(0, 2, listener.getsockname(), CPU, listener=listener, timeout_seconds=0.5)

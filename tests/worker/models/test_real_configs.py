@@ -1,0 +1,86 @@
+"""The real models' configs, against figures recorded from the published files."""
+
+import math
+
+import pytest
+import torch
+
+from moray_kernels import KernelOptions
+from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.layers.rope import build_rope
+from moray_worker.layers.shards import MixerShard, MoeShard
+from moray_worker.models.loading import plan_ranks
+from tests.support.checkpoints import REAL_CONFIGS
+
+NEMOTRON = "nemotron-3-nano-30b-a3b-nvfp4"
+SERVED = ["gpt-oss-20b", "gpt-oss-120b", NEMOTRON, "falcon-h1-7b-instruct", "falcon-h1-34b"]
+
+
+def plan(name, size=1):
+    return plan_ranks(open_checkpoint(REAL_CONFIGS / name, weights=False), size)
+
+
+def stored_bytes(shard):
+    """Of each tensor in the files, including the unread float32 `input_scale` of each NVFP4 matrix."""
+    sizes = {
+        name: math.prod(read.shape) * read.dtype.itemsize for read in shard.reads() for name in read.names
+    }
+    return sizes | {name.replace("weight_scale_2", "input_scale"): 4 for name in sizes if "scale_2" in name}
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "total"),
+    [
+        ("gpt-oss-20b", 459, 13_761_264_768),
+        ("gpt-oss-120b", 687, 65_248_815_744),
+        (NEMOTRON, 24_147, 19_339_781_632),
+        ("falcon-h1-7b-instruct", 751, 2 * 7_585_654_880),
+        ("falcon-h1-0.5b-instruct", 3 + 36 * 16, 2 * 521_411_104),
+    ],
+)
+def test_tensor_counts_and_byte_totals(name, tensors, total):
+    sizes = stored_bytes(*plan(name))
+    assert (len(sizes), sum(sizes.values())) == (tensors, total)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_ranks_together_hold_little_more_than_the_files(name):
+    total = sum(stored_bytes(*plan(name)).values())
+    for size in 1, 2, 4:
+        assert 0.999 < sum(shard.weight_bytes(torch.bfloat16) for shard in plan(name, size)) / total < 1.05
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_bytes", "slot_megabytes"),
+    [
+        ("gpt-oss-20b", 24_576, 3.15),
+        (NEMOTRON, 6_144, 48.2 + 0.85),
+        ("falcon-h1-7b-instruct", 45_056, 139.35),
+    ],
+)
+def test_cache_bytes(name, kv_bytes, slot_megabytes):
+    (shard,), options = plan(name), KernelOptions(ssu_algorithm="simple")
+    assert shard.page_bytes(options) == 16 * kv_bytes
+    assert shard.slot_bytes(options) / 1e6 == pytest.approx(slot_megabytes, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_products_are_fused_and_aligned_for_the_kernels(name):
+    for shard in plan(name, 4):
+        for body in (block.body for block in shard.blocks):
+            if isinstance(body, MixerShard):
+                (inputs,), (_,) = body.inputs, body.outputs
+                *aligned, last = (len(cut.rows) for cut in inputs.cuts)
+                assert all(rows % 8 == 0 for rows in (*aligned, last + inputs.padding))
+            elif isinstance(body, MoeShard):
+                assert (body.stacked_shared, body.shared) == (2 * (name == NEMOTRON), None)
+
+
+def test_gpt_oss_yarn():
+    spec = plan("gpt-oss-20b")[0].blocks[0].body.attention.rope
+    rope = build_rope(spec, 64, torch.device("cpu"))
+    index = torch.arange(32)
+    ramp = ((index - 8.09278) / (17.39802 - 8.09278)).clamp(0, 1)
+    expected = 150000 ** (-index / 32) * (1 - ramp + ramp / 32)
+    torch.testing.assert_close(rope.frequencies, expected, rtol=2e-5, atol=0)
+    assert rope.magnitude == pytest.approx(1.346574)
