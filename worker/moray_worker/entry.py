@@ -63,6 +63,9 @@ class Rank:
 
     def _run(self, rendezvous: Rendezvous) -> None:
         structlog.contextvars.bind_contextvars(rank=self._index)
+        # Read when torch loads. By default its CPU threads spin for milliseconds while they wait for each
+        # other, which makes a step many times slower once other processes want the same cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         try:
             from moray_worker.service.rank import run_rank
 

@@ -2,11 +2,21 @@ import functools
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from moray_worker.execution.engine import Engine
 from moray_worker.settings import EngineSettings
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """On a busy machine, threads that spin for each other make tiny models ten times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="package")
