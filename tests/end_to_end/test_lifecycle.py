@@ -65,13 +65,13 @@ def test_a_frozen_rank_is_noticed_while_idle_and_removed(folder):
 def test_sigkill_while_loading_or_streaming_leaves_no_process_and_a_restart_works(folder):
     with LiveServer(folder, *ON_CPU, "-tp", 2) as server:
         wait_until(lambda: len(server.ranks()) == 2, seconds=200)
-        abandoned_folder = ray_folder_of(server)
+        ray_folder = ray_folder_of(server)
         server.process.kill()
         wait_until(lambda: not server.descendants(), seconds=15)
+        assert not ray_folder.exists()
 
     with LiveServer(folder, *ON_CPU, "-tp", 2) as server:
         stream = endless_stream(server.wait_until_serving())
-        assert not abandoned_folder.exists()
         assert len(server.ranks()) == 2
         server.process.kill()
         with pytest.raises(moray.MorayError, match="UNAVAILABLE"):
@@ -81,7 +81,7 @@ def test_sigkill_while_loading_or_streaming_leaves_no_process_and_a_restart_work
 
 def test_a_signal_while_ray_starts_leaves_no_process(folder):
     with LiveServer(folder, *ON_CPU) as server:
-        wait_until(server.descendants)
+        wait_until(lambda: any(process.name() == "gcs_server" for process in server.descendants()))
         server.process.terminate()
         wait_until(lambda: (server.descendants(), server.process.poll())[1] is not None)
         assert server.process.returncode == 128 + signal.SIGTERM

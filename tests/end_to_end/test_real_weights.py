@@ -50,7 +50,10 @@ def expected():
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["tp1", "tp2"])
 def server(request):
-    with LiveServer(SMOLLM2, "--device", "cpu", "--tensor-parallel-size", request.param) as live:
+    # Named by its folder, the model gives the server no reason to connect to anything.
+    with LiveServer(
+        open_checkpoint(SMOLLM2).folder, "--device", "cpu", "--tensor-parallel-size", request.param
+    ) as live:
         assert live.wait_until_serving().model_info().tensor_parallel_size == request.param
         yield live
 

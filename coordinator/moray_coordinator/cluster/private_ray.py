@@ -1,21 +1,21 @@
 """A Ray of Moray's own, which talks to loopback only and is gone when Moray is."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import secrets
-import shutil
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+from moray_coordinator.cluster import janitor
 from moray_worker.errors import StartupError
 
-_FOLDER_PREFIX = "moray-ray-"
 # A Unix socket's path may have 107 bytes, and Moray and Ray add about 85 to the temporary folder's.
 _LONGEST_TEMPORARY_FOLDER = 20
 _OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts. Moray stores nothing there.
@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "none:",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address loopback.
     "RAY_AUTH_MODE": "token",
+    "SPT_NOENV": "1",  # Ray's process titles would overwrite the environment, which the janitor reads.
     # Ranks' log lines arrive as they were written.
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
@@ -39,8 +40,7 @@ _ENVIRONMENT = {
 async def private_ray(ranks: int) -> AsyncIterator[None]:
     """Ray reads its environment when it is imported, so import it only inside this block."""
     loop = asyncio.get_running_loop()
-    # The kernel kills Ray's processes when the *thread* that started them ends. That is what removes them
-    # after a SIGKILL, and why this thread must last as long as they do.
+    # The kernel kills Ray's processes when the *thread* that started them ends, so this one stays.
     with _private_folder() as folder, ThreadPoolExecutor(1, "ray") as thread:
         try:
             await loop.run_in_executor(thread, _start, folder, ranks)
@@ -91,21 +91,9 @@ def _private_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_TEMPORARY_FOLDER:
         parent = "/tmp"
-    _remove_abandoned_folders(Path(parent))
-    with (
-        tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
-        Path(name, "claim").open("w") as lock,
-    ):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        Path(name, "claim").rename(Path(name, "lock"))  # No one ever sees it unlocked under this name.
-        yield Path(name)
-
-
-def _remove_abandoned_folders(parent: Path) -> None:
-    """A server that was killed leaves its folder behind, unlocked."""
-    for path in parent.glob(f"{_FOLDER_PREFIX}*/lock"):
-        with suppress(OSError):
-            if path.parent.lstat().st_uid == os.getuid():
-                with path.open() as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(path.parent)
+    folder = tempfile.mkdtemp(prefix="moray-ray-", dir=parent)
+    # In a session of its own, the janitor is spared the signals that are sent to the whole server.
+    command = [sys.executable, "-I", "-S", janitor.__file__, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        os.environ[janitor.MARK] = folder
+        yield Path(folder)
