@@ -124,26 +124,35 @@ class PlanBuilder:
     ) -> Plan:
         """Rows sample in the order given, decode rows first."""
         sections = self._sections
-        for index, (slot, start, token_ids, samples, logprobs) in enumerate(decode + prefill):
+        sections.token_ids.extend([row.token_ids[0] for row in decode])
+        sections.positions.extend([row.start for row in decode])
+        sections.slots.extend([row.slot for row in decode])
+        last_indices = list(range(len(decode)))
+        for slot, start, token_ids, _, _ in prefill:
             length = len(token_ids)
-            if index >= len(decode):
-                sections.prefill_rows.extend((slot, len(sections.token_ids), length, start, start > 0))
+            sections.prefill_rows.extend((slot, len(sections.token_ids), length, start, start > 0))
             sections.token_ids.extend(token_ids)
             sections.positions.extend(range(start, start + length))
             sections.slots.extend([slot] * length)
-            if samples:
-                if logprobs is not None:
-                    sections.logprob_rows.append(len(sections.sample_slots))
-                    self._top_logprobs = max(self._top_logprobs, logprobs)
-                sections.sample_indices.append(len(sections.token_ids) - 1)
-                sections.sample_slots.append(slot)
-                sections.sample_positions.append(start + length)
+            last_indices.append(len(sections.token_ids) - 1)
+        self._add_sampling(decode + prefill, last_indices)
         graphed = not prefill and self._pad_for_graph(graph_rows)
         words = [number & _NUMBER_MASK, graphed, self._top_logprobs, self.synthetic, *map(len, sections)]
         for section in sections:
             words += [0] * (-len(words) % 4)
             words += section
         return Plan(np.array(words, dtype=np.int32))
+
+    def _add_sampling(self, rows: list[Row], last_indices: list[int]) -> None:
+        sections = self._sections
+        indices = [index for row, index in zip(rows, last_indices, strict=True) if row.samples]
+        sections.sample_indices.extend(indices)
+        sections.sample_slots.extend([sections.slots[index] for index in indices])
+        sections.sample_positions.extend([sections.positions[index] + 1 for index in indices])
+        for number, wanted in enumerate([row.logprobs for row in rows if row.samples]):
+            if wanted is not None:
+                sections.logprob_rows.append(number)
+                self._top_logprobs = max(self._top_logprobs, wanted)
 
     def _pad_for_graph(self, graph_rows: tuple[int, ...]) -> bool:
         sections = self._sections
