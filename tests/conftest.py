@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# On a busy machine, torch's threads spin while they wait for each other, and tiny models run ten times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def pytest_collection_modifyitems(items):
