@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-# On a busy machine, torch's threads spin while they wait for each other, and tiny models run ten times slower.
+# On a busy machine, torch's threads spin while they wait for each other, which slows tiny models tenfold.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
