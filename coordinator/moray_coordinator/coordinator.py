@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from moray_coordinator.metrics import Metrics
 from moray_coordinator.model import ServedModel
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.reply import Reply
@@ -14,6 +15,7 @@ class Coordinator:
     def __init__(self, model: ServedModel, pool: ReplicaPool) -> None:
         self.model = model
         self.pool = pool
+        self.metrics = Metrics(model.name, pool)
 
     async def validate(self, request: Request) -> ValidRequest:
         return await self.model.validator.validate(request, self.pool.info.max_model_len)

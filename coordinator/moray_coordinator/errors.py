@@ -11,6 +11,10 @@ class InvalidRequest(RequestError):
         self.field = field
 
 
+class UnknownModel(InvalidRequest):
+    """The call names a model that is not served here."""
+
+
 class Overloaded(RequestError):
     """Too many requests are open."""
 

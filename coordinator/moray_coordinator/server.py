@@ -12,6 +12,7 @@ import structlog
 from moray_coordinator.cluster.private_ray import private_ray
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.grpc_server import serve_grpc
+from moray_coordinator.frontends.http_server import serve_http
 from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pool import ReplicaPool
@@ -26,6 +27,7 @@ log = structlog.get_logger()
 class Server:
     coordinator: Coordinator
     grpc_address: str
+    http_url: str
 
 
 @asynccontextmanager
@@ -37,12 +39,13 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
     coordinator = Coordinator(model, ReplicaPool(settings.max_concurrent_requests))
     async with AsyncExitStack() as stack:
         address = await stack.enter_async_context(serve_grpc(coordinator, settings.host, settings.grpc_port))
+        url = await stack.enter_async_context(serve_http(coordinator, settings.host, settings.port))
         log.info("starting", model=settings.model, ranks=settings.tensor_parallel_size)
         await stack.enter_async_context(private_ray(settings.tensor_parallel_size))
         await stack.enter_async_context(_replica(settings, checkpoint, coordinator.pool))
         gc.freeze()  # Each full collection would otherwise walk all of Ray while streams wait.
-        log.info("serving", grpc=address, start_seconds=round(time.monotonic() - started, 1))
-        yield Server(coordinator, address)
+        log.info("serving", http=url, grpc=address, start_seconds=round(time.monotonic() - started, 1))
+        yield Server(coordinator, address, url)
 
 
 @asynccontextmanager

@@ -21,6 +21,7 @@ class ServerSettings(BaseSettings, EngineSettings):
     )
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
     max_concurrent_requests: int = Field(
         default=16384, ge=1, description="Most requests running and waiting together. More are refused."

@@ -81,5 +81,6 @@ async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
     """A server for this command alone, which never collides with the one that `moray serve` runs."""
     from moray_coordinator.server import running_server
 
-    async with running_server(settings.model_copy(update={"host": "127.0.0.1", "grpc_port": 0})) as server:
+    private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
+    async with running_server(settings.model_copy(update=private)) as server:
         yield server

@@ -19,7 +19,7 @@ class LiveServer:
     def __init__(self, model, *flags, environment=None):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = moray_command("serve", model, "--grpc-port", 0, *flags)
+        command = moray_command("serve", model, "--port", 0, "--grpc-port", 0, *flags)
         with self._log.open("w") as log:
             # A group of its own, as a shell gives it, so that Ctrl-C can be sent as a terminal sends it.
             self.process = subprocess.Popen(
@@ -40,7 +40,8 @@ class LiveServer:
         return wait_until(find, seconds=400)
 
     def wait_until_serving(self):
-        self.address = self.wait_for_event("serving")["grpc"]
+        serving = self.wait_for_event("serving")
+        self.address, self.url = serving["grpc"], serving["http"]
         self.client = moray.Client(self.address, timeout=300)
         return self.client
 

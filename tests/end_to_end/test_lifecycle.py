@@ -90,7 +90,9 @@ def test_a_signal_while_ray_starts_leaves_no_process(folder):
 
 
 def test_too_few_gpus_stop_the_start_with_one_line(folder):
-    result = run_moray("serve", folder, "--grpc-port", 0, "--device", "cuda", "-tp", 64, status=1)
+    result = run_moray(
+        "serve", folder, "--port", 0, "--grpc-port", 0, "--device", "cuda", "-tp", 64, status=1
+    )
     assert result.stderr.splitlines()[-1].startswith("moray: error: too few GPUs: --tensor-parallel-size 64")
     assert "Traceback" not in result.stderr
 

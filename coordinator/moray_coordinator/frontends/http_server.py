@@ -1,0 +1,86 @@
+"""The HTTP server: its limits, its routes, and the one shape of its errors."""
+
+import resource
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.errors import RequestError
+from moray_coordinator.frontends.openai import chat, completions, service
+from moray_coordinator.frontends.openai.wire import (
+    COORDINATOR,
+    MAX_BODY_BYTES,
+    describe_error,
+    error_object,
+    json_response,
+)
+from moray_worker.errors import StartupError
+
+# Benchmarks open thousands of connections at once. The system may lower this to its own limit.
+_BACKLOG = 2**14
+_MOST_OPEN_FILES = 2**20
+# Longer than any common proxy's, so that the proxy closes an idle connection first and loses no request.
+_KEEPALIVE_SECONDS = 3660
+
+
+@asynccontextmanager
+async def serve_http(coordinator: Coordinator, host: str, port: int) -> AsyncIterator[str]:
+    """Yields the base URL."""
+    _raise_open_file_limit()
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
+    app[COORDINATOR] = coordinator
+    for module in (completions, chat, service):
+        app.add_routes(module.routes)
+    app.on_response_prepare.append(_echo_request_id)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,  # A client that hangs up frees its request.
+        keepalive_timeout=_KEEPALIVE_SECONDS,
+        shutdown_timeout=1,
+    )
+    await runner.setup()
+    bare_host = host.strip("[]")
+    host = f"[{bare_host}]" if ":" in bare_host else host
+    try:
+        try:
+            await web.TCPSite(runner, bare_host, port, backlog=_BACKLOG).start()
+        except OSError as error:
+            cause = str(error.strerror or error).rpartition(": ")[2]
+            raise StartupError(f"cannot listen on {host}:{port}: {cause}; change --host or --port") from None
+        yield f"http://{host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+@web.middleware
+async def _errors_as_json(call: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(call)
+    except RequestError as error:
+        call.app[COORDINATOR].metrics.count_failure(error)
+        described = describe_error(error)
+    except web.HTTPRequestEntityTooLarge:
+        described = error_object(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+    except web.HTTPError as error:
+        described = error_object(error.status, f"{error.reason}: {call.method} {call.path:.200}")
+    except ConnectionError:
+        return web.Response(status=499)  # The client has gone, and will not see it.
+    return json_response(described, described["error"]["code"])
+
+
+async def _echo_request_id(call: web.Request, response: web.StreamResponse) -> None:
+    given = call.headers.get("X-Request-Id", "")
+    if given and given.isascii() and given.isprintable():
+        response.headers["X-Request-Id"] = given
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

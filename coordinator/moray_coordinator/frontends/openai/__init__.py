@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, with vLLM's additions."""
