@@ -1,0 +1,1 @@
+"""Measurements, some against other projects' kernels. Not part of the distribution."""

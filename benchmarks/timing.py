@@ -1,0 +1,39 @@
+"""How every kernel figure is taken: the median of CUDA-graph replays, with L2 flushed before each."""
+
+import functools
+import json
+from collections.abc import Callable
+
+import torch
+
+
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def microseconds(step: Callable[[], object], repeats: int = 15) -> float:
+    step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capturing_stream()):
+        graph.capture_begin()
+        try:
+            step()
+        finally:
+            graph.capture_end()
+    flush = torch.zeros(64 << 20, dtype=torch.int32, device="cuda")
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.max()  # a read, so that no dirty line is written back inside the timed region
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return round(sorted(times)[repeats // 2], 1)
+
+
+def report(**row: object) -> None:
+    print(json.dumps(row), flush=True)

@@ -1,0 +1,1 @@
+"""The CUDA backend: sources, their build cache, and the launchers."""

@@ -1,0 +1,62 @@
+"""One GPU: its limits, and the kernels loaded for it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from moray_kernels.cuda import build
+from moray_kernels.options import KernelError
+
+_SMALLEST_SHARED_BYTES = 100 * 1024  # an RTX 4090's or A5000's, for each multiprocessor
+_RESERVED_SHARED_BYTES = 1024  # by the system, for each block
+
+
+class Card:
+    def __init__(self, device: torch.device, portable: bool) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        if properties.major < 8:
+            raise KernelError(f"{properties.name} is older than sm_80 (A100, RTX 30); use --device cpu")
+        self.device = device
+        self.name: str = properties.name
+        self.multiprocessors: int = properties.multi_processor_count
+        self.l2_bytes: int = properties.L2_cache_size
+        self.architecture = build.architecture_of((properties.major, properties.minor), portable)
+        self._shared_bytes = (
+            _SMALLEST_SHARED_BYTES if portable else properties.shared_memory_per_multiprocessor
+        )
+        self._functions: dict[str, Callable[..., Any]] = {}
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.architecture == "sm_90a"
+
+    def shared_bytes(self, resident_blocks: int = 1) -> int:
+        """What each block may take, if that many are to share a multiprocessor."""
+        return int(self._shared_bytes // resident_blocks - _RESERVED_SHARED_BYTES)
+
+    @cached_property
+    def _libraries(self) -> dict[str, Any]:
+        paths = build.build_all(self.architecture)
+        import tvm_ffi  # only now: build_all says what to install if it is missing
+
+        return {name: tvm_ffi.load_module(str(path)) for name, path in paths.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the card, the compiler and any source."""
+        libraries = [path.name for path in build.build_all(self.architecture).values()]
+        return f"{self.name} {self.multiprocessors} {self._shared_bytes} {torch.__version__} {libraries}"
+
+    def run(self, kernel: str, *arguments: Any) -> None:
+        """Launch on the current stream. Bad shapes, strides and types are refused before the launch."""
+        if kernel not in self._functions:
+            library = next(
+                library for library in self._libraries.values() if library.implements_function(kernel)
+            )
+            self._functions[kernel] = library.get_function(kernel)
+        try:
+            self._functions[kernel](*arguments)
+        except ValueError as error:
+            raise KernelError(f"{kernel}: {error}") from None

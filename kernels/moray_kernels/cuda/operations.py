@@ -1,0 +1,159 @@
+"""`Operations` on Moray's CUDA kernels."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moray_kernels.batch import Batch
+from moray_kernels.caches import AttentionShape, Cache, MambaShape
+from moray_kernels.cuda import build, packing
+from moray_kernels.cuda.attention import AttentionKernels, check_shape
+from moray_kernels.cuda.card import Card
+from moray_kernels.cuda.mamba import MambaKernels, updates_for
+from moray_kernels.cuda.products import Products
+from moray_kernels.cuda.tuning import Tuner
+from moray_kernels.operations import Operations
+from moray_kernels.options import KernelError, KernelOptions
+from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
+from moray_kernels.weights import Matrix, Weights
+
+
+class CudaOperations(Operations):
+    """Launches on the current stream, which must be on `device`. Use one stream at a time."""
+
+    def __init__(self, options: KernelOptions, device: torch.device) -> None:
+        if options.dtype != torch.bfloat16:
+            name = str(options.dtype).removeprefix("torch.")
+            raise KernelError(
+                f"the GPU kernels compute in bfloat16, not {name}; use --dtype bfloat16 or --device cpu"
+            )
+        super().__init__(options, device)
+        self.card = Card(device, options.portable)
+        self.attention_kernels = AttentionKernels(self.card, options)
+        self._attention_shapes: list[AttentionShape] = []
+
+    # Made on first use, since a tuner needs the compiled kernels, and start() reports on compiling them.
+    @cached_property
+    def _tuner(self) -> Tuner:
+        return Tuner(self.card)
+
+    @cached_property
+    def products(self) -> Products:
+        return Products(self.card, self._tuner)
+
+    @cached_property
+    def mamba_kernels(self) -> MambaKernels:
+        return MambaKernels(self.card, self._tuner, self.options)
+
+    def start(
+        self,
+        shapes: Iterable[AttentionShape | MambaShape],
+        *,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        distinct = list(dict.fromkeys(shapes))
+        self._attention_shapes = [shape for shape in distinct if isinstance(shape, AttentionShape)]
+        mamba_shapes = [shape for shape in distinct if isinstance(shape, MambaShape)]
+        for shape in self._attention_shapes:
+            check_shape(shape)
+        for mamba_shape in mamba_shapes:
+            updates_for(mamba_shape, self.options, self.card.is_hopper)
+        build.find_nvcc()
+        with ThreadPoolExecutor() as pool:
+            compiling = pool.map(self.attention_kernels.prefill.compile, self._attention_shapes)
+            build.build_all(self.card.architecture, progress)
+            progress("compiling FlashInfer's attention")
+            list(compiling)
+        for mamba_shape in mamba_shapes:
+            progress("timing the SSU algorithms")
+            self.mamba_kernels.choose(mamba_shape)
+
+    def choices(self) -> dict[str, str]:
+        backends = sorted({self.attention_kernels.prefill.backend(shape) for shape in self._attention_shapes})
+        choices = {
+            "architecture": self.card.architecture,
+            "products": "marlin on " + ("wgmma" if self.card.is_hopper else "mma.sync"),
+            "attention": f"moray for decode, flashinfer {' and '.join(backends)} for prefill",
+        }
+        if self.mamba_kernels.updates:
+            choices |= {
+                "ssu": self.mamba_kernels.describe(),
+                "ssu_backend": self.options.mamba_backend,
+                "scan": "moray",
+            }
+        return choices
+
+    def prepare(self, weights: Weights) -> Matrix:
+        return packing.pack(self.card, weights)
+
+    def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return packing.pack_router(self.card, weight, bias)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return self.products.linear(x, packing.packed(matrix), activation, out)
+
+    def logits(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = x.new_empty((len(x), matrix.rows), dtype=torch.float32)
+        return self.products.linear(x, packing.packed(matrix), None, out)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        out = x.new_empty(x.shape)
+        self.card.run("add_rms_norm", x, residual, weight, float(epsilon), out)
+        return out, x if residual is None else residual
+
+    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Tensor:
+        return self.products.experts(x, layer, forced)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Attention,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        out = q.new_empty(q.shape) if out is None else out
+        self.attention_kernels.attend(q, k, v, layer, cache, batch, out)
+        return out
+
+    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+        return self.mamba_kernels.convolve(xbc, layer, cache, batch)
+
+    def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+        return self.mamba_kernels.ssm(xbc, dt, layer, cache, batch)
+
+    def gated_norm(
+        self,
+        y: Tensor,
+        gate: Tensor,
+        weight: Tensor | None,
+        group_width: int,
+        epsilon: float,
+        out: Tensor | None = None,
+        mean_square: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        out = y.new_empty(y.shape) if out is None else out
+        arguments = (y, gate, weight, group_width, float(epsilon), out)
+        means = None
+        if mean_square and weight is not None:
+            squares = y.new_empty((len(y), y.shape[1] // group_width), dtype=torch.float32)
+            self.card.run("gated_norm", *arguments, squares, None)
+            means = mean_square(squares).contiguous()
+        self.card.run("gated_norm", *arguments, None, means)
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling, slots: Tensor, positions: Tensor) -> Tensor:
+        tokens = slots.new_empty(len(logits))
+        settings = (sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.seed)
+        self.card.run("sample", logits, *settings, slots, positions, tokens)
+        return tokens

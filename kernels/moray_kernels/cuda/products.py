@@ -1,0 +1,228 @@
+"""Launches dense products and mixture-of-experts layers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moray_kernels.cuda.card import Card
+from moray_kernels.cuda.packing import PackedMatrix, PackedRouter, packed
+from moray_kernels.cuda.tiles import Cublas, Direct, Method, Tiled, candidates
+from moray_kernels.cuda.tuning import Tuner, bucket
+from moray_kernels.options import KernelError
+from moray_kernels.parameters import Activation, Experts
+
+_ACTIVATIONS = {"relu_squared": 1, "silu_gated": 2, "clamped_swiglu": 3}
+_MOST_EXPERTS = 320
+_LONGEST_TIMED = 1024  # tokens; past it the best guess is good, and timing is slow
+
+
+@dataclass(frozen=True)
+class _Routes:
+    counts: Tensor
+    lists: Tensor
+    places: Tensor
+    weights: Tensor
+
+
+def _encode(activation: Activation | None) -> tuple[int, float, float]:
+    if activation is None:
+        return 0, 0.0, 0.0
+    return _ACTIVATIONS[activation.kind], float(activation.limit), float(activation.alpha)
+
+
+def _width(matrix: PackedMatrix, activation: Activation | None) -> int:
+    return matrix.rows // 2 if activation and activation.gated else matrix.rows
+
+
+class Products:
+    def __init__(self, card: Card, tuner: Tuner) -> None:
+        self._card = card
+        self._tuner = tuner
+        self._methods: dict[tuple[object, ...], Method] = {}
+        self.forced: Method | None = None
+        """For tests and benchmarks: used for every product but a router's."""
+        # Zero between layers: routing fills it, and combining clears it.
+        self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=card.device)
+        self._random_draw = torch.zeros(1, dtype=torch.int32, device=card.device)
+
+    def linear(
+        self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor | None
+    ) -> Tensor:
+        if x.dim() != 2 or x.shape[1] != matrix.depth:
+            raise KernelError(f"x must have shape [tokens, {matrix.depth}], not {tuple(x.shape)}")
+        if out is None:
+            out = x.new_empty((len(x), _width(matrix, activation)))
+        if len(x):
+            self._multiply(self._choose(matrix, activation, len(x), out.dtype), x, matrix, activation, out)
+        return out
+
+    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None) -> Tensor:
+        up, down = packed(layer.up), packed(layer.down)
+        choices = layer.routing.top_k + layer.routing.shared
+        if x.dim() != 2 or x.shape[1] != up.depth or _width(up, layer.activation) != down.depth:
+            raise KernelError("x, the up matrices and the down matrices do not fit together")
+        if not up.experts == down.experts == layer.router.rows + layer.routing.shared:
+            raise KernelError("the router and the stacks of experts differ in number")
+        out = x.new_empty((len(x), down.rows))
+        if not len(x):
+            return out
+        first = self._choose(up, layer.activation, len(x), x.dtype, layer)
+        second = self._choose(down, None, len(x), x.dtype, layer)
+        hidden, results = (
+            x.new_empty((len(x) * choices, down.depth)),
+            x.new_empty((len(x) * choices, down.rows)),
+        )
+        routes = self._route(x, layer, forced, self._counts, self._random_draw)
+        try:
+            self._multiply(first, x, up, layer.activation, hidden, routes)
+            self._multiply(second, hidden, down, None, results, routes)
+            draw = self._random_draw if layer.routing.uniform else None
+            self._card.run("combine", results, routes.weights, out, routes.counts, draw)
+        except KernelError:
+            self._counts.zero_()
+            raise
+        return out
+
+    def _route(
+        self, x: Tensor, layer: Experts, forced: Tensor | None, counts: Tensor, draw: Tensor
+    ) -> _Routes:
+        router, routing, tokens = layer.router, layer.routing, len(x)
+        if not isinstance(router, PackedRouter):
+            raise KernelError("the router must come from prepare_router")
+        assignments = tokens * (routing.top_k + routing.shared)
+        routes = _Routes(
+            counts,
+            counts.new_empty((router.rows + routing.shared, tokens)),
+            counts.new_empty((assignments, 2)),
+            counts.new_empty(assignments, dtype=torch.float32),
+        )
+        logits = x.new_empty((tokens, router.matrix.rows), dtype=torch.float32)
+        # Never timed: every rank must get the same bits, or a near-tie would send them to different experts.
+        self._multiply(Direct(8, 1, 16) if tokens <= 128 else Cublas(), x, router.matrix, None, logits)
+        self._card.run(
+            "route",
+            *(logits, router.rows, router.terms, router.bias, routing.selection_bias),
+            *(
+                routing.top_k,
+                routing.shared,
+                routing.scoring == "sigmoid",
+                routing.normalize,
+                float(routing.scale),
+            ),
+            *(forced, draw if routing.uniform else None),
+            *(routes.counts, routes.lists, routes.places, routes.weights),
+        )
+        return routes
+
+    def _multiply(
+        self,
+        method: Method,
+        x: Tensor,
+        matrix: PackedMatrix,
+        activation: Activation | None,
+        out: Tensor,
+        routes: _Routes | None = None,
+    ) -> None:
+        if isinstance(method, Cublas):
+            self._multiply_with_cublas(x, matrix, activation, out)
+            return
+        arguments = (
+            *(matrix.layout.identifier, matrix.data, matrix.rows, matrix.row_scales, matrix.bias),
+            *(*_encode(activation), x, out),
+            *((routes.counts, routes.lists, routes.places) if routes else (None, None, None)),
+        )
+        if isinstance(method, Tiled):
+            blocks, shared_bytes = (
+                self._card.multiprocessors * method.resident,
+                self._card.shared_bytes(method.resident),
+            )
+            self._card.run("tiled_product", *arguments, method.tokens, method.panels, blocks, shared_bytes)
+        else:
+            self._card.run("direct_product", *arguments, method.tokens, method.strips, method.splits)
+
+    def _multiply_with_cublas(
+        self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor
+    ) -> None:
+        assert matrix.plain is not None
+        if x.dtype != matrix.plain.dtype or out.shape != (len(x), _width(matrix, activation)):
+            raise KernelError(f"x must be bfloat16, and out [{len(x)}, {_width(matrix, activation)}]")
+        product = x.new_empty((len(x), matrix.rows)) if activation else out
+        if product.dtype == torch.float32:
+            torch.mm(x, matrix.plain.T, out_dtype=torch.float32, out=product)
+            if matrix.bias is not None:
+                product += matrix.bias
+        elif matrix.plain_bias is None:
+            torch.mm(x, matrix.plain.T, out=product)
+        else:
+            torch.addmm(matrix.plain_bias, x, matrix.plain.T, out=product)
+        if activation:
+            self._card.run("activate", *_encode(activation), product, out)
+
+    def _choose(
+        self,
+        matrix: PackedMatrix,
+        activation: Activation | None,
+        tokens: int,
+        dtype: torch.dtype,
+        layer: Experts | None = None,
+    ) -> Method:
+        if self.forced:
+            return self.forced
+        choices = layer.routing.top_k + layer.routing.shared if layer else 1
+        size = bucket(tokens) if tokens <= _LONGEST_TIMED else -(-tokens // 128) * 128
+        key = (
+            matrix.layout.identifier,
+            matrix.plain is None,
+            matrix.experts,
+            matrix.rows,
+            matrix.depth,
+            choices,
+            size,
+        )
+        if method := self._methods.get(key):
+            return method
+        methods = {repr(method): method for method in candidates(self._card, matrix, size * choices)}
+        name = next(iter(methods))
+        if len(methods) > 1 and size <= _LONGEST_TIMED:
+            if torch.cuda.is_current_stream_capturing() and not self._tuner.knows(f"product {key}"):
+                return methods[name]
+            trials = functools.partial(self._trials, methods, matrix, activation, size, dtype, layer)
+            times = self._tuner.times(f"product {key}", list(methods), trials)
+            name = min(times, key=times.__getitem__)
+        self._methods[key] = methods[name]
+        return methods[name]
+
+    def _trials(
+        self,
+        methods: dict[str, Method],
+        matrix: PackedMatrix,
+        activation: Activation | None,
+        tokens: int,
+        dtype: torch.dtype,
+        layer: Experts | None,
+    ) -> dict[str, Callable[[], None]]:
+        """Calls on made-up tokens: the real ones may be padding, which all goes to the same experts."""
+        generator = torch.Generator(self._card.device)
+
+        def random(rows: int, width: int) -> Tensor:
+            return torch.randn(
+                (rows, width), dtype=torch.bfloat16, device=self._card.device, generator=generator
+            )
+
+        routes, inputs, outputs = None, tokens, tokens
+        if layer:
+            uniform = dataclasses.replace(layer, routing=dataclasses.replace(layer.routing, uniform=True))
+            counts, draw = torch.zeros_like(self._counts), torch.zeros_like(self._random_draw)
+            routes = self._route(random(tokens, layer.up.depth), uniform, None, counts, draw)
+            outputs = len(routes.weights)
+            inputs = tokens if matrix is layer.up else outputs
+        x = random(inputs, matrix.depth)
+        out = x.new_empty((outputs, _width(matrix, activation)), dtype=dtype)
+        return {
+            name: functools.partial(self._multiply, method, x, matrix, activation, out, routes)
+            for name, method in methods.items()
+        }

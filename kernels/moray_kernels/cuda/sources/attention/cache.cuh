@@ -1,0 +1,86 @@
+// Keys and values lie as [page][KV head][16 tokens][head size]. A window layer's ring is the same thing,
+// with a fixed run of pages for each slot, and position p at place p % window.
+#pragma once
+
+#include "../common/numbers.cuh"
+
+namespace moray {
+
+constexpr int kPageTokens = 16;
+
+struct KvCache {
+  void *keys, *values;
+  int kv_heads, head_size, window;  // window 0: full attention
+  Rows<const int> page_table;
+
+  MORAY_INLINE int page(int slot, int index) const {
+    return window ? slot * ceil_div(window, kPageTokens) + index : page_table[slot][index];
+  }
+  MORAY_INLINE int64_t offset(int page, int head, int token) const {
+    return ((int64_t{page} * kv_heads + head) * kPageTokens + token) * head_size;
+  }
+  MORAY_INLINE int64_t offset_of_position(int slot, int head, int position) const {
+    const int place = window ? position % window : position;
+    return offset(page(slot, place / kPageTokens), head, place % kPageTokens);
+  }
+};
+
+template <typename Body>
+void with_kv_type(const Tensor& keys, Body body) {
+  holds<fp8>(keys) ? body(fp8{}) : body(bf16{});
+}
+
+inline KvCache describe_cache(Tensor keys, Tensor values, int window, Tensor page_table) {
+  MORAY_REQUIRE(keys.ndim() == (window ? 5 : 4) && keys.size(-2) == kPageTokens &&
+                (!window || keys.size(1) == ceil_div(window, kPageTokens)))
+      << "the cache does not have this layer's layout";
+  KvCache cache{nullptr, nullptr, int(keys.size(-3)), int(keys.size(-1)), window,
+                matrix<const int>(page_table, "page_table", page_table.size(0), page_table.size(1), 4)};
+  MORAY_REQUIRE(cache.head_size == 64 || cache.head_size == 128) << "the head size must be 64 or 128";
+  with_kv_type(keys, [&](auto type) {
+    cache.keys = flat<decltype(type)>(keys, "keys", 0, 16);
+    cache.values = flat<decltype(type)>(values, "values", keys.numel(), 16);
+  });
+  return cache;
+}
+
+// Two E4M3 values, in the low or high half of `word`, as float16.
+MORAY_INLINE uint32_t widen_fp8(uint32_t word, bool high) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(high ? word >> 16 : word)));
+  return halves;
+#else
+  // Put in float16's exponent and mantissa, the seven bits are worth 2^-8 of their value.
+  const uint32_t spread = __byte_perm(word, 0, high ? 0x3424 : 0x1404);
+  const uint32_t placed = (spread & 0x80008000) | (spread >> 1 & 0x3F803F80);
+  return bits_as<uint32_t>(__hmul2(bits_as<__half2>(placed), __float2half2_rn(256.0f)));
+#endif
+}
+
+// Eight elements as the cache stores them.
+template <typename Kv>
+struct Stored {
+  uint4 bits;
+  static MORAY_INLINE Stored from(uint4 activations) { return {activations}; }
+  MORAY_INLINE uint4 activations() const { return bits; }
+};
+
+template <>
+struct Stored<fp8> {
+  uint2 bits;
+  static MORAY_INLINE Stored from(uint4 activations) {
+    const Octet wide = Octet::from(activations);
+    return {{__nv_fp8x4_e4m3(wide.quad(0)).__x, __nv_fp8x4_e4m3(wide.quad(1)).__x}};  // saturating
+  }
+  MORAY_INLINE uint4 activations() const {
+    return Octet::from<__half>({widen_fp8(bits.x, false), widen_fp8(bits.x, true), widen_fp8(bits.y, false), widen_fp8(bits.y, true)}).packed();
+  }
+};
+
+template <typename Kv>
+MORAY_INLINE Stored<Kv>& stored_at(void* cache, int64_t offset) {
+  return *reinterpret_cast<Stored<Kv>*>(static_cast<Kv*>(cache) + offset);
+}
+
+}  // namespace moray

@@ -1,0 +1,144 @@
+// What the four SSU algorithms share: their arguments, and reading and rounding the state.
+#pragma once
+
+#include "state.cuh"
+
+namespace moray {
+
+constexpr int kUpdateThreads = 128;
+
+struct Update : Recurrence {
+  const int *slots, *positions;
+  int rounds, layer, first_head;  // stochastic rounding; with 0 rounds, to nearest
+
+  // Eight neighbouring elements, of which the first is in `row` and `column`, as a 16-bit type.
+  // The random bits depend only on the layer, the element and the position, so a run can be repeated.
+  template <typename State>
+  MORAY_INLINE uint4 narrow(const Octet& values, int row, int column, int position) const {
+    if (rounds == 0) return values.packed<State>();
+    const uint32_t octet = ((first_head * head_size + row) * state_size + column) / 8;
+    const uint4 noise = philox({octet, uint32_t(position), uint32_t(layer), 0}, {0x4D6F7261, 0x79535355}, rounds);
+    uint4 packed;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) (&packed.x)[i] = round_pair<State>(values[2 * i], values[2 * i + 1], (&noise.x)[i]);
+    return packed;
+  }
+
+  // Adds random bits below those that are kept, and then drops them.
+  template <typename State>
+  static MORAY_INLINE uint32_t round_pair(float low, float high, uint32_t noise) {
+    if constexpr (std::is_same_v<State, bf16>) {
+      return __byte_perm(__float_as_uint(low) + (noise & 0xffff), __float_as_uint(high) + (noise >> 16), 0x7632);
+    } else {
+      // Scaled down, float16's subnormals are float32's, so the same 13 bits are dropped at every size.
+      const auto nudge = [](float x, uint32_t bits) { return __uint_as_float(__float_as_uint(x * 0x1p-112f) + bits) * 0x1p112f; };
+      uint32_t packed;
+      asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(nudge(high, noise >> 19)), "f"(nudge(low, (noise & 0xffff) >> 3)));
+      return packed;
+    }
+  }
+};
+
+// N / 8 lanes share a state row, each taking eight elements, in 16-byte pieces that are contiguous across
+// the lanes. So a float32 lane holds two runs of four, half a row apart.
+template <typename State, int N>
+struct RowShare {
+  static constexpr int kLanes = N / 8;
+  static constexpr int kRowsAtOnce = kUpdateThreads / kLanes;
+  static constexpr bool kWide = sizeof(State) == 4;
+  static constexpr int kPieces = kWide ? 2 : 1;
+  uint4 pieces[kPieces];
+
+  static MORAY_INLINE int column(int piece = 0) { return threadIdx.x % kLanes * (8 / kPieces) + piece * N / 2; }
+
+  // The lane's eight elements of B or C.
+  static MORAY_INLINE uint4 load_vector(const bf16* vector) {
+    if constexpr (!kWide) return load_as<uint4>(vector + column());
+    const uint2 low = load_as<uint2>(vector + column(0)), high = load_as<uint2>(vector + column(1));
+    return {low.x, low.y, high.x, high.y};
+  }
+
+  MORAY_INLINE void load(const State* row) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = load_streaming(row + column(i));
+  }
+
+  MORAY_INLINE Octet values() const {
+    if constexpr (kWide) {
+      return Octet::from(bits_as<float4>(pieces[0]), bits_as<float4>(pieces[1]));
+    } else {
+      return Octet::from<State>(pieces[0]);
+    }
+  }
+
+  static MORAY_INLINE void store(const Update& p, const Octet& values, int slot, int row, int position) {
+    State* target = p.state_row<State>(slot, row);
+    if constexpr (kWide) {
+      store_as(target + column(0), values.quad(0));
+      store_as(target + column(1), values.quad(1));
+    } else {
+      store_as(target + column(), p.narrow<State>(values, row, column(), position));
+    }
+  }
+};
+
+// What one row of the state needs of the token.
+struct RowInput {
+  float decay, input, skip;
+
+  static MORAY_INLINE RowInput of(const Update& p, int token, int row) {
+    const int head = row / p.head_size;
+    const float step = p.step(token, head), x = __bfloat162float(p.xbc[token][row]);
+    return {expf(step * p.decay_rate[head]), step * x, p.skip[head] * x};
+  }
+
+  MORAY_INLINE Octet advance(Octet state, const Octet& b) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) state[i] = decay * state[i] + input * b[i];
+    return state;
+  }
+};
+
+// A run of state rows within one group, so that B and C are the same throughout.
+// The grid is (runs in a group, groups, tokens).
+struct RowRun {
+  int token, slot, group, first, count;
+
+  MORAY_INLINE RowRun(const Update& p, int longest) : token(blockIdx.z), slot(p.slots[token]), group(blockIdx.y) {
+    const int group_rows = p.heads / p.groups * p.head_size;
+    first = group * group_rows + blockIdx.x * longest;
+    count = min(longest, group_rows - int(blockIdx.x) * longest);
+  }
+
+  static dim3 grid(const Update& p, int longest, int tokens) {
+    return dim3(ceil_div(p.heads / p.groups * p.head_size, longest), p.groups, tokens);
+  }
+};
+
+// Padding rows share slot 0. They get zeros, and cost no traffic.
+MORAY_INLINE bool skip_padding(const Update& p, int slot, int token, int first_row, int rows) {
+  if (slot != 0) return false;
+  for (int row = threadIdx.x; row < rows; row += kUpdateThreads) p.y[token][first_row + row] = bf16{};
+  return true;
+}
+
+#define MORAY_UPDATE_PARAMETERS \
+  MORAY_RECURRENCE_PARAMETERS, Tensor slots, Tensor positions, int tokens, int rounds, int layer, int first_head
+#define MORAY_UPDATE_ARGUMENTS MORAY_RECURRENCE_ARGUMENTS, slots, positions, tokens, rounds, layer, first_head
+
+// Only the first `tokens` rows are decode rows.
+inline Update describe_update(MORAY_UPDATE_PARAMETERS) {
+  MORAY_REQUIRE(tokens <= xbc.size(0)) << "xbc has fewer rows than the batch";
+  return {describe_recurrence(MORAY_RECURRENCE_ARGUMENTS), flat<const int>(slots, "slots", tokens),
+          flat<const int>(positions, "positions", tokens), rounds, layer, first_head};
+}
+
+// Calls `body` with a value of the state's type, and the state size as a constant.
+template <typename Body>
+void with_state(const Tensor& state, Body body) {
+  with_state_type(state, [&](auto type) {
+    with_constant<64, 128, 256>(state.size(3), "state size", [&](auto size) { body(type, size); });
+  });
+}
+
+}  // namespace moray

@@ -1,0 +1,98 @@
+// What both product kernels share: their arguments and their last step.
+//
+// A dense product multiplies every token by one matrix. A grouped one multiplies assignments, numbered
+// token * choices + choice, each by its expert's matrix. Nothing is sorted or copied for that: routing.cu
+// lists each expert's assignments, and the kernels gather and scatter rows through those lists.
+#pragma once
+
+#include "activation.cuh"
+#include "formats.cuh"
+
+namespace moray {
+
+struct Product {
+  const uint8_t* weights;
+  int64_t expert_bytes;
+  int experts, rows, depth;
+  const float* row_scales;  // [expert][row], or null
+  const float* bias;        // the same
+  Activation activation;
+
+  Rows<const bf16> x;
+  int fan_out;  // output row r reads input row r / fan_out
+  int outputs;  // tokens, or assignments
+  Rows<bf16> out;
+  Rows<float> wide_out;  // used instead, if it is there
+
+  const int* counts;  // [expert]; null for a dense product
+  Rows<const int> lists;
+  const int2* places;  // [assignment]: its expert, and its index in that expert's list
+
+  MORAY_INLINE WeightView weights_of(int expert) const { return {weights + expert * expert_bytes, rows, depth}; }
+  MORAY_INLINE int output_row(int expert, int index) const { return counts ? lists[expert][index] : index; }
+};
+
+// Scale, bias and activation for a lane's two neighbouring matrix rows.
+struct Epilogue {
+  int row;
+  float2 scale{1, 1}, bias{0, 0};
+
+  MORAY_INLINE Epilogue(const Product& p, int expert, int row) : row(row) {
+    if (row >= p.rows) return;
+    const int64_t index = int64_t{expert} * p.rows + row;
+    if (p.row_scales) scale = __ldg(reinterpret_cast<const float2*>(p.row_scales + index));
+    if (p.bias) bias = __ldg(reinterpret_cast<const float2*>(p.bias + index));
+  }
+
+  MORAY_INLINE void store(const Product& p, int output_row, float even, float odd) const {
+    if (row >= p.rows) return;
+    even = even * scale.x + bias.x;
+    odd = odd * scale.y + bias.y;
+    if (p.activation.gated()) {
+      p.out[output_row][row / 2] = __float2bfloat16(p.activation.gate(even, odd));
+    } else if (p.wide_out.data) {
+      store_as(p.wide_out[output_row] + row, float2{even, odd});
+    } else {
+      store_as(p.out[output_row] + row, pack(p.activation.plain(even), p.activation.plain(odd)));
+    }
+  }
+};
+
+// The arguments that both kernels' entry points begin with.
+#define MORAY_PRODUCT_PARAMETERS                                                                                   \
+  int format, Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit,    \
+      double alpha, Tensor x, Tensor out, MaybeTensor counts, MaybeTensor lists, MaybeTensor places
+#define MORAY_PRODUCT_ARGUMENTS \
+  format, weights, rows, row_scales, bias, activation, limit, alpha, x, out, counts, lists, places
+
+inline Product describe_product(MORAY_PRODUCT_PARAMETERS) {
+  MORAY_REQUIRE(x.ndim() == 2 && out.ndim() == 2 && weights.ndim() == 2) << "x, out and weights must be matrices";
+  Product p{};
+  p.experts = weights.size(0), p.rows = rows, p.depth = x.size(1), p.outputs = out.size(0);
+  MORAY_REQUIRE(rows % 2 == 0 && p.depth % 8 == 0) << "a product needs even rows, and a depth that is a multiple of 8";
+  with_format(format, [&](auto kind) { p.expert_bytes = decltype(kind)::matrix_bytes(rows, p.depth); });
+  MORAY_REQUIRE(weights.size(1) == p.expert_bytes) << "x's width does not match the weights";
+  p.weights = flat<const uint8_t>(weights, "weights", 0, 16);
+  p.row_scales = flat<const float>(row_scales, "row_scales", int64_t{p.experts} * rows, 8);
+  p.bias = flat<const float>(bias, "bias", int64_t{p.experts} * rows, 8);
+  p.activation = {activation, float(limit), float(alpha)};
+  p.x = matrix<const bf16>(x, "x", x.size(0), p.depth);
+  p.fan_out = x.size(0) ? p.outputs / x.size(0) : 1;
+  MORAY_REQUIRE(p.outputs == p.fan_out * x.size(0) && p.fan_out >= 1 && (counts.has_value() || p.fan_out == 1))
+      << "out has the wrong number of rows";
+  if (holds<float>(out) && activation == Activation::kNone) {
+    p.wide_out = matrix<float>(out, "out", p.outputs, rows, 8);
+  } else {
+    p.out = matrix<bf16>(out, "out", p.outputs, p.activation.gated() ? rows / 2 : rows, p.activation.gated() ? 2 : 4);
+  }
+  if (counts.has_value()) {
+    p.counts = flat<const int>(counts, "counts", p.experts);
+    p.lists = matrix<const int>(lists.value(), "lists", p.experts, lists.value().size(1), 4);
+    p.places = reinterpret_cast<const int2*>(flat<const int>(places.value(), "places", 2 * p.outputs, 8));
+  } else {
+    MORAY_REQUIRE(p.experts == 1) << "a stack of experts needs routing";
+  }
+  return p;
+}
+
+}  // namespace moray

@@ -1,0 +1,72 @@
+// Hopper's warpgroup product: four warps multiply 64x16 weights in registers by activations in shared
+// memory. Each warp's operand and sums are laid out as for mma().
+#pragma once
+
+#include "../common/ptx.cuh"
+
+namespace moray {
+
+// Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight rows that lie 1024 bytes apart.
+MORAY_INLINE uint64_t swizzled_rows_descriptor(uint32_t address) {
+  return (address & 0x3FFFF) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+MORAY_INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MORAY_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+MORAY_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Moves registers between the warpgroups of a block.
+template <int Registers>
+MORAY_INLINE void keep_only_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers)); }
+template <int Registers>
+MORAY_INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers)); }
+
+// wgmma is asynchronous, which the compiler does not know: this stops it moving a register's use past here.
+MORAY_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+MORAY_INLINE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// The token count is part of the instruction's name, and every register is an operand of its own.
+#define MORAY_NAMES_8 "%0, %1, %2, %3"
+#define MORAY_NAMES_16 MORAY_NAMES_8 ", %4, %5, %6, %7"
+#define MORAY_NAMES_24 MORAY_NAMES_16 ", %8, %9, %10, %11"
+#define MORAY_NAMES_32 MORAY_NAMES_24 ", %12, %13, %14, %15"
+#define MORAY_NAMES_48 MORAY_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define MORAY_NAMES_64 MORAY_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define MORAY_NAMES_80 MORAY_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define MORAY_NAMES_96 MORAY_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define MORAY_NAMES_112 MORAY_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define MORAY_NAMES_128 MORAY_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MORAY_OCTET(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define MORAY_SUMS_8 MORAY_OCTET(0)
+#define MORAY_SUMS_16 MORAY_SUMS_8, MORAY_OCTET(1)
+#define MORAY_SUMS_24 MORAY_SUMS_16, MORAY_OCTET(2)
+#define MORAY_SUMS_32 MORAY_SUMS_24, MORAY_OCTET(3)
+#define MORAY_SUMS_48 MORAY_SUMS_32, MORAY_OCTET(4), MORAY_OCTET(5)
+#define MORAY_SUMS_64 MORAY_SUMS_48, MORAY_OCTET(6), MORAY_OCTET(7)
+#define MORAY_SUMS_80 MORAY_SUMS_64, MORAY_OCTET(8), MORAY_OCTET(9)
+#define MORAY_SUMS_96 MORAY_SUMS_80, MORAY_OCTET(10), MORAY_OCTET(11)
+#define MORAY_SUMS_112 MORAY_SUMS_96, MORAY_OCTET(12), MORAY_OCTET(13)
+#define MORAY_SUMS_128 MORAY_SUMS_112, MORAY_OCTET(14), MORAY_OCTET(15)
+#define MORAY_WGMMA(tokens, operands)                                                                        \
+  if constexpr (Tokens == tokens) {                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32.bf16.bf16 {" MORAY_NAMES_##tokens "}, " \
+                 operands ", 1, 1, 1, 0;"                                                                    \
+                 : MORAY_SUMS_##tokens                                                                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));                             \
+  }
+
+template <int Tokens>
+MORAY_INLINE void wgmma(float (&d)[16][4], const uint32_t (&a)[4], uint64_t descriptor) {
+  MORAY_WGMMA(8, "{%4, %5, %6, %7}, %8")
+  MORAY_WGMMA(16, "{%8, %9, %10, %11}, %12")
+  MORAY_WGMMA(24, "{%12, %13, %14, %15}, %16")
+  MORAY_WGMMA(32, "{%16, %17, %18, %19}, %20")
+  MORAY_WGMMA(48, "{%24, %25, %26, %27}, %28")
+  MORAY_WGMMA(64, "{%32, %33, %34, %35}, %36")
+  MORAY_WGMMA(80, "{%40, %41, %42, %43}, %44")
+  MORAY_WGMMA(96, "{%48, %49, %50, %51}, %52")
+  MORAY_WGMMA(112, "{%56, %57, %58, %59}, %60")
+  MORAY_WGMMA(128, "{%64, %65, %66, %67}, %68")
+}
+
+}  // namespace moray

@@ -1,0 +1,79 @@
+"""Chooses among kernels by timing them on this card, and remembers the answers."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from moray_kernels.cuda.build import cache_folder
+from moray_kernels.cuda.card import Card
+
+_log = logging.getLogger(__name__)
+_REPEATS = 5
+
+
+def bucket(tokens: int) -> int:
+    """Sizes that share a choice: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ..."""
+    power = 1 << (tokens - 1).bit_length()
+    return power * 3 // 4 if power >= 32 and tokens <= power * 3 // 4 else power
+
+
+class Tuner:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._file = (
+            cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.json"
+        )
+        self._times = self._read()
+
+    def times(
+        self, key: str, names: Sequence[str], prepare: Callable[[], Mapping[str, Callable[[], object]]]
+    ) -> dict[str, float]:
+        """Microseconds for each name. Unless they are known, `prepare` makes a call to time for each."""
+        if set(self._times.get(key, ())) != set(names):
+            self._times[key] = self._measure(prepare())
+            _log.debug("timed %s: %s", key, self._times[key])
+            self._write()
+        return self._times[key]
+
+    def knows(self, key: str) -> bool:
+        return key in self._times
+
+    def _measure(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+        # Reading this empties L2, as a real step would, and keeps the GPU busy while the host launches.
+        ballast = torch.empty(self._card.l2_bytes // 2, dtype=torch.float32, device=self._card.device)
+        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+        for call in calls.values():
+            call()
+        for _ in range(_REPEATS):
+            for name, call in calls.items():
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                ballast.sum(), ballast.sum(), ballast.sum()
+                start.record()
+                call()
+                end.record()
+                events[name].append((start, end))
+        torch.cuda.synchronize(self._card.device)
+        return {
+            name: round(1000 * statistics.median(start.elapsed_time(end) for start, end in pairs), 2)
+            for name, pairs in events.items()
+        }
+
+    def _read(self) -> dict[str, dict[str, float]]:
+        try:
+            stored = json.loads(self._file.read_text("utf-8"))
+            return {key: {name: float(time) for name, time in times.items()} for key, times in stored.items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return {}  # missing or damaged: measure again
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache only costs the next start some time
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._file.with_suffix(f".{os.getpid()}.{id(self)}")
+            draft.write_text(json.dumps(self._read() | self._times, indent=1))
+            draft.replace(self._file)

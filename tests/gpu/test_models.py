@@ -1,0 +1,151 @@
+"""Whole models on the kernels, through the engine, with tokens and expert choices forced.
+
+A model matches if its logits' error against float32 is at most twice that of the reference in bfloat16.
+"""
+
+import json
+
+import pytest
+import torch
+
+from moray_kernels import KernelOptions, ReferenceOperations
+from moray_kernels.cuda.operations import CudaOperations
+from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.execution.engine import Engine
+from moray_worker.models.loading import load_model
+from moray_worker.collectives import Group
+from moray_worker.scheduling.request import Request
+from moray_worker.settings import EngineSettings
+from tests.kernels.inputs import CPU, GPU
+from tests.support.checkpoints import REAL_CONFIGS, VARIANTS, real_config, write_checkpoint
+from tests.support.fp4 import quantize_llama
+from tests.worker.execution.driving import forced_logits, generate, random_prompt
+
+pytestmark = pytest.mark.gpu
+
+MAX_LENGTH = 512
+
+
+class ForcedChoices:
+    """Experts follow from a token's position, in a way that a CUDA graph can replay."""
+
+    def attention(self, q, k, v, layer, cache, batch, out=None):
+        self.positions = batch.positions
+        return super().attention(q, k, v, layer, cache, batch, out)
+
+    def convolve(self, xbc, layer, cache, batch):
+        self.positions = batch.positions
+        return super().convolve(xbc, layer, cache, batch)
+
+    def experts(self, x, layer, forced=None):
+        ranks = torch.arange(layer.routing.top_k, dtype=torch.int32, device=x.device)
+        return super().experts(x, layer, (self.positions[:, None] * 5 + ranks) % layer.router.rows)
+
+
+class ForcedReference(ForcedChoices, ReferenceOperations):
+    pass
+
+
+class ForcedKernels(ForcedChoices, CudaOperations):
+    pass
+
+
+def assert_kernels_match(folder, prompts, outputs, *, exact_device, variants, **settings):
+    def logits(operations, graphs=False):
+        limits = {"max_model_len": MAX_LENGTH, "max_num_seqs": 4, "max_num_batched_tokens": 96, "kv_cache_tokens": 2048}
+        engine = Engine.start(EngineSettings(model=str(folder), enforce_eager=not graphs, **limits, **settings), operations)
+        assert bool(engine.runner.graphs) == graphs
+        return torch.cat(forced_logits(engine, prompts, outputs))
+
+    exact = logits(ForcedReference(KernelOptions(dtype=torch.float32), exact_device))
+
+    def errors(other):
+        """Over all logits, and in the worst row: a mean could hide one bad step."""
+        by_row = (other - exact).norm(dim=1) / exact.norm(dim=1)
+        return torch.stack((by_row.square().mean().sqrt(), by_row.max()))
+
+    for options in variants:
+        allowed = 2 * errors(logits(ForcedReference(KernelOptions(**options), GPU)))
+        for graphs in (False, True):
+            found = errors(logits(ForcedKernels(KernelOptions(**options), GPU), graphs))
+            print(f"error ratios {(2 * found / allowed).tolist()} with {options}, graphs {graphs}")
+            assert (found <= allowed).all()
+
+
+def random_texts(vocab_size):
+    prompts = [random_prompt(length, vocab_size) for length in (1, 17, 150)]
+    return prompts, [random_prompt(length, vocab_size) for length in (20, 11, 19)]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tiny_checkpoints_match_the_cpu_path(tmp_path, name):
+    narrow = {"fp8_kv_cache": True, "state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": 5}
+    variants = [{}, {"portable": True}, narrow | {"ssu_algorithm": "deferred"}]
+    assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU, variants=variants)
+
+
+@pytest.mark.parametrize("method", [None, "mxfp4", "nvfp4"])
+def test_smollm2_matches_the_cpu_path(tmp_path, method):
+    from tokenizers import Tokenizer
+
+    folder = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    text = "The moray eel hides in a crevice by day, and hunts fish and octopus along the reef at night. " * 2
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    if method:
+        quantize_llama(folder, folder := tmp_path / method, method)
+    prompts, outputs = [tokens[:3], tokens[:30]], [tokens[3:12], tokens[30:38]]
+    assert_kernels_match(folder, prompts, outputs, exact_device=CPU, variants=[{}])
+
+
+TWO_LAYERS_OF_EACH_KIND = {
+    "gpt-oss-20b": {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "nemotron-3-nano-30b-a3b-nvfp4": {"num_hidden_layers": 6, "hybrid_override_pattern": "ME*EM*"},
+    "falcon-h1-7b-instruct": {"num_hidden_layers": 2},
+}
+
+
+@pytest.mark.parametrize("name", TWO_LAYERS_OF_EACH_KIND)
+def test_real_widths_match_float32(tmp_path, name):
+    for file in (REAL_CONFIGS / name).iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    config = real_config(name) | TWO_LAYERS_OF_EACH_KIND[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    texts = random_texts(config["vocab_size"])
+    assert_kernels_match(tmp_path, *texts, exact_device=GPU, variants=[{}], load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    "name, bytes_on_disk",
+    [
+        ("gpt-oss-20b", 13_761_264_768),
+        ("gpt-oss-120b", 65_248_815_744),
+        ("nemotron-3-nano-30b-a3b-nvfp4", 19_339_781_632),
+        ("falcon-h1-7b-instruct", 15_171_309_760),
+    ],
+)
+@pytest.mark.whole_gpu
+def test_weights_take_little_more_than_on_disk(name, bytes_on_disk):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 1.15 * bytes_on_disk:
+        pytest.skip("the card is too small")
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    checkpoint = open_checkpoint(REAL_CONFIGS / name, weights=False)
+    model = load_model(checkpoint, CudaOperations(KernelOptions(), GPU), Group(), load_format="dummy")
+    peak = (torch.cuda.max_memory_reserved() - before) / bytes_on_disk
+    torch.cuda.empty_cache()
+    held = (torch.cuda.memory_reserved() - before) / bytes_on_disk
+    print(f"{name}: holds {held:.3f} and peaks at {peak:.3f} times its size on disk, of which weights {model.weight_bytes}")
+    assert held <= 1.1 and peak <= 1.3
+
+
+@pytest.mark.whole_gpu
+def test_gpt_oss_120b_generates():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 75e9:
+        pytest.skip("the card is too small")
+    folder = str(REAL_CONFIGS / "gpt-oss-120b")
+    engine = Engine.start(EngineSettings(model=folder, load_format="dummy", max_num_seqs=2, kv_cache_tokens=4096))
+    replies = generate(engine, [Request(i, random_prompt(300 + i, 201088), 32) for i in range(2)])
+    # Logits that are not finite would end a request early.
+    assert [len(reply.tokens) for reply in replies] == [32, 32]

@@ -1,0 +1,121 @@
+"""Decode and prefill attention against the reference."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from moray_kernels import Attention, AttentionShape, Batch, Rope
+from tests.kernels.inputs import (
+    CPU,
+    FALCON_ATTENTION,
+    GPT_OSS_ATTENTION,
+    GPU,
+    NEMOTRON_ATTENTION,
+    assert_close,
+    column_slice,
+    kernels,
+    normal,
+    poisoned_cache,
+    reference,
+    shuffled_page_table,
+)
+
+SHAPES = {
+    "nemotron": NEMOTRON_ATTENTION,
+    "falcon": FALCON_ATTENTION,
+    "gpt-oss": GPT_OSS_ATTENTION,
+    "gpt-oss-window": dataclasses.replace(GPT_OSS_ATTENTION, window=128),
+    "awkward-window": AttentionShape(heads=9, kv_heads=3, head_size=64, scale=0.2, window=21),
+    "wide-group": AttentionShape(heads=20, kv_heads=1, head_size=128, scale=0.1),
+}
+BACKENDS = [
+    pytest.param(lambda: reference(CPU), id="reference"),
+    pytest.param(kernels, id="cuda", marks=pytest.mark.gpu),
+]
+
+
+def random_layer(shape):
+    if shape == NEMOTRON_ATTENTION:
+        return Attention(shape)
+    rope = Rope(1e4 ** -torch.linspace(0, 1, shape.head_size // 2, device=GPU), 1.3)
+    return Attention(shape, rope, 2 * normal(shape.heads, dtype=torch.float32) if shape.head_size == 64 else None)
+
+
+def assert_steps_match(operations, oracle, layer, caches, batches):
+    shape = layer.shape
+    for batch in batches:
+        tokens = len(batch.slots)
+        q, k, v = (column_slice(tokens, n * shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads))
+        expected = oracle.attention(q, k, v, layer, caches[1], batch)
+        out = column_slice(*q.shape) if tokens % 2 else None
+        assert_close(operations.attention(q, k, v, layer, caches[0], batch, out), expected, 2**-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_prefill_and_decode_mixed(portable, shape, fp8):
+    operations, oracle = kernels(portable=portable, fp8_kv_cache=fp8), reference(dtype=torch.bfloat16, fp8_kv_cache=fp8)
+    table = shuffled_page_table(5, 720)
+    caches = [poisoned_cache(shape, backend, 6 if shape.window else table.numel()) for backend in (operations, oracle)]
+    steps = [
+        ([], [(1, 0, 1), (2, 0, 15), (3, 0, 17), (4, 0, 300)]),
+        ([(2, 15), (1, 1), (3, 17)], [(4, 300, 400), (5, 0, 127)]),
+        ([(4, 700), (5, 127), (2, 16), (0, 0)], [(3, 18, 2), (1, 0, 3)]),
+        ([(5, 128), (3, 20), (4, 701)], []),
+        ([(4, 702)], [(5, 129, 30)]),
+        ([(5, 159)], []),
+    ]
+    assert_steps_match(operations, oracle, random_layer(shape), caches, [Batch.from_rows(*step, table) for step in steps])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["nemotron", "gpt-oss"])
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("rows", [1, 3, 210])
+def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
+    operations, oracle = kernels(portable=portable, fp8_kv_cache=fp8), reference(dtype=torch.bfloat16, fp8_kv_cache=fp8)
+    shape, longest = SHAPES[shape], 40_000
+    # The rows share their history, and each has its own last page.
+    table = shuffled_page_table(1, longest)[[0] + [1] * rows]
+    positions = [longest - 1, *torch.randint(600, (rows - 1,)).tolist()]
+    for slot, position in enumerate(positions, 1):
+        table[slot, position // 16] = table.shape[1] + slot
+    cache = shape.cache_layout(operations.options).allocate(table.shape[1] + rows + 1, GPU)
+    for tensor in cache.values():
+        tensor.copy_(normal(*tensor.shape))
+    caches = cache, {name: tensor.clone() for name, tensor in cache.items()}
+    batch = Batch.from_rows(list(enumerate(positions, 1)), [], table)
+    assert_steps_match(operations, oracle, random_layer(shape), caches, [batch])
+
+
+def attend_with_zero_queries(operations, layer, values, chunks):
+    """With every score 0, an output is the mean of the values that its token sees."""
+    device, dtype = operations.device, operations.options.dtype
+    table = shuffled_page_table(1, len(values), device)
+    cache = poisoned_cache(layer.shape, operations, table.numel() + 1)
+    position, outputs = 0, []
+    for v in values.to(device, dtype)[:, None].repeat(1, 64).split(chunks):
+        rows = ([(1, position)], []) if len(v) == 1 and position else ([], [(1, position, len(v))])
+        q, k = torch.zeros_like(v), torch.zeros_like(v)
+        outputs += operations.attention(q, k, v, layer, cache, Batch.from_rows(*rows, table))[:, 0].tolist()
+        position += len(v)
+    return outputs
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_sink_counts_once(backend):
+    operations = backend()
+    shape = AttentionShape(heads=1, kv_heads=1, head_size=64, scale=1)
+    layer = Attention(shape, sinks=torch.zeros(1, device=operations.device))
+    outputs = attend_with_zero_queries(operations, layer, torch.ones(3), [1, 1, 1])
+    assert outputs == pytest.approx([1 / 2, 2 / 3, 3 / 4], rel=2**-8)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("chunks", [[202], [150, 52], [200, 1, 1]])
+def test_a_window_of_128_sees_position_73_from_200_but_not_from_201(backend, chunks):
+    layer = Attention(AttentionShape(heads=1, kv_heads=1, head_size=64, scale=1, window=128))
+    outputs = attend_with_zero_queries(backend(), layer, 128.0 * (torch.arange(202) == 73), chunks)
+    assert outputs[200:] == pytest.approx([1, 0])

@@ -1,0 +1,61 @@
+"""What is decided without a GPU: which combinations are refused, and what keys the build cache."""
+
+import shutil
+
+import pytest
+import torch
+
+from moray_kernels import KernelError, KernelOptions, MambaShape
+from moray_kernels.cuda import build
+from moray_kernels.cuda.mamba import updates_for
+from tests.kernels.inputs import FALCON_MAMBA, NEMOTRON_MAMBA
+
+
+def algorithms(shape, is_hopper=True, **options):
+    return {update.algorithm for update in updates_for(shape, KernelOptions(**options), is_hopper)}
+
+
+def test_auto_considers_every_algorithm_that_can_run():
+    assert algorithms(FALCON_MAMBA) == {"simple", "vertical", "horizontal", "deferred"}
+    assert algorithms(NEMOTRON_MAMBA, mamba_backend="flashinfer") == {"simple", "vertical", "horizontal"}
+    assert algorithms(FALCON_MAMBA, mamba_backend="flashinfer") == {"simple", "vertical"}
+    assert algorithms(NEMOTRON_MAMBA, False, mamba_backend="flashinfer") == {"simple"}
+    assert algorithms(FALCON_MAMBA, ssu_algorithm="horizontal") == {"horizontal"}
+
+
+@pytest.mark.parametrize(
+    "shape, options, remedy",
+    [
+        (FALCON_MAMBA, {"mamba_backend": "flashinfer", "ssu_algorithm": "horizontal"}, "not 24.*simple"),
+        (FALCON_MAMBA, {"mamba_backend": "flashinfer", "ssu_algorithm": "deferred"}, "--mamba-backend moray"),
+        (FALCON_MAMBA, {"stochastic_rounding": True}, "--mamba-ssm-cache-dtype float16"),
+        (
+            FALCON_MAMBA,
+            {"mamba_backend": "flashinfer", "stochastic_rounding": True, "state_dtype": torch.bfloat16},
+            "float16",
+        ),
+        (MambaShape(heads=4, head_size=64, groups=1, state_size=16), {}, "64, 128 or 256.*--device cpu"),
+    ],
+)
+def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remedy):
+    with pytest.raises(KernelError, match=remedy):
+        algorithms(shape, **options)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_cache_key_covers_headers_and_the_target(tmp_path):
+    sources = shutil.copytree(build.SOURCES, tmp_path / "sources")
+    scan, norms = sources / "mamba" / "scan.cu", sources / "norms.cu"
+    before = [build.library_path(source, "sm_80") for source in (scan, norms)]
+    assert before[0] == build.library_path(build.SOURCES / "mamba" / "scan.cu", "sm_80")
+    assert before[0].name != build.library_path(scan, "sm_90a").name
+    with (sources / "mamba" / "state.cuh").open("a") as header:
+        header.write("\n")
+    assert build.library_path(scan, "sm_80") != before[0]
+    assert build.library_path(norms, "sm_80") == before[1]
+
+
+def test_a_missing_compiler_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises(KernelError, match="install the CUDA toolkit"):
+        build.build_all("sm_80")

@@ -1,0 +1,165 @@
+"""The convolution, the scan and every SSU algorithm against the token-by-token recurrence."""
+
+import itertools
+
+import pytest
+import torch
+
+from moray_kernels import Batch, KernelOptions, MambaShape, create_operations
+from moray_kernels.cuda.mamba import Update, updates_for
+from tests.kernels.inputs import (
+    FALCON_MAMBA,
+    GPU,
+    NEMOTRON_MAMBA,
+    assert_close,
+    column_slice,
+    kernels,
+    normal,
+    poisoned_cache,
+    random_mamba,
+    reference,
+)
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = {
+    "nemotron": NEMOTRON_MAMBA,
+    "falcon": FALCON_MAMBA,
+    "awkward-64": MambaShape(heads=6, head_size=80, groups=2, state_size=64),
+    "awkward-128": MambaShape(heads=5, head_size=48, groups=1, state_size=128),
+    "awkward-256": MambaShape(heads=3, head_size=16, groups=3, state_size=256),
+}
+STATE_TYPES = [torch.float32, torch.float16, torch.bfloat16]
+ALGORITHMS = ["simple", "vertical", "horizontal", "deferred"]
+
+
+def batch_of(decode=(), prefill=()):
+    return Batch.from_rows(decode, prefill, torch.zeros((1, 1), dtype=torch.int32, device=GPU))
+
+
+def use(operations, shape, update):
+    operations.mamba_kernels.updates[shape] = {2**power: update for power in range(8)}
+
+
+def inputs_for(batch, shape):
+    return column_slice(len(batch.slots), shape.conv_channels), column_slice(len(batch.slots), shape.heads)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("state_dtype", STATE_TYPES)
+def test_scan_and_convolution_in_any_chunks(portable, shape, state_dtype):
+    operations, oracle = kernels(portable=portable, state_dtype=state_dtype), reference(state_dtype=state_dtype)
+    use(operations, shape, Update("simple", 16))
+    layer = random_mamba(shape)
+    cache, expected = poisoned_cache(shape, operations, 7), poisoned_cache(shape, oracle, 7)
+    for batch in (
+        batch_of(prefill=[(1, 0, 5), (2, 0, 127), (4, 0, 129), (3, 0, 1), (5, 0, 2)]),
+        batch_of([(3, 1), (1, 5)], [(2, 127, 64), (5, 2, 2), (4, 0, 1)]),
+        batch_of(prefill=[(5, 4, 300)]),
+    ):
+        xbc, dt = inputs_for(batch, shape)
+        assert_close(operations.convolve(xbc, layer, cache, batch), oracle.convolve(xbc.float(), layer, expected, batch))
+        y = operations.ssm(xbc, dt, layer, cache, batch)
+        assert_close(y, oracle.ssm(xbc.float(), dt, layer, expected, batch), 2**-4)
+        assert torch.equal(cache["conv"][1:6].float(), expected["conv"][1:6])
+        assert_close(cache["state"][1:6].flatten(2), expected["state"][1:6].flatten(2), 2**-4)
+    assert cache["state"][6].isnan().all() and cache["conv"][6].isnan().all()
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("state_dtype, rounds", [(dtype, 0) for dtype in STATE_TYPES] + [(torch.float16, 5)])
+def test_every_update_and_changes_between_them(portable, shape, state_dtype, rounds):
+    rounding = {"stochastic_rounding": rounds > 0, "philox_rounds": rounds}
+    operations, oracle = kernels(portable=portable, state_dtype=state_dtype, **rounding), reference()
+    layer, updates = random_mamba(shape), updates_for(shape, operations.options, True)
+    deferred = [update for update in updates if update.algorithm == "deferred"]
+    settling = [Update(u.algorithm, u.block_rows, settle_first=True) for u in updates if u not in deferred]
+    cache, expected = poisoned_cache(shape, operations, 5), poisoned_cache(shape, oracle, 5)
+    tolerance = 2**-5 if state_dtype == torch.bfloat16 else 2**-7
+
+    use(operations, shape, updates[0])
+    start = batch_of(prefill=[(slot, 0, 3) for slot in (1, 2, 3)])
+    operations.ssm(*inputs_for(start, shape), layer, cache, start)
+    expected["state"].copy_(cache["state"])
+    schedule = [*deferred * 9, *itertools.chain.from_iterable((update, *deferred) for update in settling), settling[0]]
+    for step, update in enumerate(schedule):
+        use(operations, shape, update)
+        rows = [(3, 3 + step), (1, 3 + step)] + [(2, 3 + step)] * (step % 3 == 0)
+        paused = {name: tensor[2].clone() for name, tensor in cache.items()}
+        padded, batch = batch_of([*rows, (0, 0), (0, 0)]), batch_of(rows)
+        xbc, dt = inputs_for(padded, shape)
+        y = operations.ssm(xbc, dt, layer, cache, padded)
+        assert_close(y[:-2], oracle.ssm(xbc[:-2].float(), dt[:-2], layer, expected, batch), tolerance)
+        assert y[-2:].isfinite().all()
+        if len(rows) == 2:
+            assert all(torch.equal(paused[n].view(torch.uint8), cache[n][2].view(torch.uint8)) for n in cache)
+    assert_close(cache["state"][1].flatten(1), expected["state"][1].flatten(1), 1e-4 if state_dtype == torch.float32 else 2**-4)
+
+    # Slot 2 still has updates pending, which a scan must see; so must a copy of the slot.
+    use(operations, shape, deferred[0])
+    batch = batch_of([(2, 99)])
+    xbc, dt = inputs_for(batch, shape)
+    assert_close(operations.ssm(xbc, dt, layer, cache, batch), oracle.ssm(xbc.float(), dt, layer, expected, batch), tolerance)
+    for tensor in (*cache.values(), *expected.values()):
+        tensor[4] = tensor[2]
+    batch = batch_of(prefill=[(2, 100, 2), (4, 100, 9)])
+    xbc, dt = inputs_for(batch, shape)
+    assert_close(operations.ssm(xbc, dt, layer, cache, batch), oracle.ssm(xbc.float(), dt, layer, expected, batch), 2**-4)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS[:3])
+@pytest.mark.parametrize("state_dtype", STATE_TYPES[1:])
+@pytest.mark.parametrize("rounds", [1, 5, 0])
+def test_stochastic_rounding_uses_the_reference_bits(algorithm, state_dtype, rounds):
+    options = {"state_dtype": state_dtype, "stochastic_rounding": True, "philox_rounds": rounds}
+    operations, oracle, shape = kernels(ssu_algorithm=algorithm, **options), reference(**options), SHAPES["awkward-128"]
+    use(operations, shape, updates_for(shape, operations.options, True)[0])
+    layer, batch = random_mamba(shape), batch_of([(1, 77), (2, 123456)])
+    cache, expected = poisoned_cache(shape, operations, 3), poisoned_cache(shape, oracle, 3)
+    expected["state"].copy_(cache["state"].normal_())
+    xbc, dt = inputs_for(batch, shape)
+    xbc[1] *= 1e-3  # reaches float16's subnormals
+    for state in (cache["state"], expected["state"]):
+        state[2] *= 1e-5
+    operations.ssm(xbc, dt, layer, cache, batch)
+    oracle.ssm(xbc.float(), dt, layer, expected, batch)
+    # Other random bits would change a third; float32's last digits change a few.
+    assert (cache["state"] != expected["state"]).float().mean() < 0.005
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_slots_past_four_billion_elements(algorithm):
+    operations, shape = kernels(state_dtype=torch.float16, ssu_algorithm=algorithm), NEMOTRON_MAMBA
+    use(operations, shape, updates_for(shape, operations.options, True)[-1])
+    layer, slots = random_mamba(shape), [1, 4096, 8192]
+    cache = shape.cache_layout(operations.options).allocate(8193, GPU)
+    steps = [batch_of(prefill=[(slot, 0, 4) for slot in slots])]
+    steps += [batch_of([(slot, position) for slot in slots]) for position in range(4, 13)]
+    for batch in steps:
+        xbc, dt = (normal(len(batch.slots) // 3, width).repeat(3, 1) for width in (shape.conv_channels, shape.heads))
+        y = operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch).view(3, -1)
+        assert torch.equal(y[0], y[1]) and torch.equal(y[0], y[2])
+    assert cache["state"].flatten(1).any(1).nonzero()[:, 0].tolist() == slots
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS[:3], "auto"])
+@pytest.mark.parametrize("rounding", [False, True])
+def test_flashinfer_backend(algorithm, rounding):
+    options = KernelOptions(
+        mamba_backend="flashinfer",
+        ssu_algorithm=algorithm,
+        state_dtype=torch.float16 if rounding else torch.float32,
+        stochastic_rounding=rounding,
+        philox_rounds=5,
+    )
+    operations, oracle, shape = create_operations(options, GPU), reference(), NEMOTRON_MAMBA
+    if algorithm in ("vertical", "horizontal") and not operations.card.is_hopper:
+        pytest.skip("FlashInfer needs Hopper for it")
+    operations.start([shape])
+    assert algorithm in ("auto", operations.choices()["ssu"])
+    layer = random_mamba(shape)
+    cache, expected = poisoned_cache(shape, operations, 4), poisoned_cache(shape, oracle, 4)
+    for batch in (batch_of(prefill=[(1, 0, 9), (3, 0, 2)]), batch_of([(3, 2), (1, 9)], [(2, 0, 3)]), batch_of([(1, 10)])):
+        xbc, dt = inputs_for(batch, shape)
+        y = operations.ssm(xbc, dt, layer, cache, batch)
+        assert_close(y, oracle.ssm(xbc.float(), dt, layer, expected, batch), 2**-4)

@@ -1,0 +1,183 @@
+"""The Marlin-method products against float32."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+from moray_kernels import Activation, KernelError, Routing, WeightFormat, Weights
+from moray_kernels.cuda.tiles import Direct, Tiled
+from tests.kernels.inputs import (
+    EXPERT_SHAPES,
+    GPU,
+    assert_close,
+    column_slice,
+    kernels,
+    normal,
+    random_experts,
+    random_weights,
+    reference,
+)
+
+pytestmark = pytest.mark.gpu
+
+FORMATS = [WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4]
+METHODS = [
+    *(Direct(8, 4, 1), Direct(8, 1, 16), Direct(16, 1, 3), Direct(32, 2, 2), Direct(32, 1, 6)),
+    *(Tiled(16, 1, 2), Tiled(32, 3), Tiled(64, 4), Tiled(96, 2), Tiled(128, 1), Tiled(128, 4)),
+]
+
+
+@contextlib.contextmanager
+def forced(operations, method):
+    operations.products.forced = method
+    try:
+        yield
+    finally:
+        operations.products.forced = None
+
+
+def methods_for(operations, matrix):
+    return [method for method in METHODS if isinstance(method, Direct) or method.fits(operations.card, matrix)]
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("rows, depth", [(16, 32), (200, 1440), (592, 928)])
+@pytest.mark.parametrize("activation", [None, "relu_squared", "silu_gated", "clamped_swiglu"])
+def test_every_method_at_awkward_shapes(portable, weight_format, rows, depth, activation):
+    operations, oracle = kernels(portable=portable), reference()
+    if weight_format is not WeightFormat.MXFP4 and depth == 928:
+        depth = 464
+    weights = random_weights(weight_format, rows, depth, bias=True)
+    activation = activation and Activation(activation, limit=1.5)
+    matrix = operations.prepare(weights)
+    for tokens in (1, 7, 23, 41, 77, 110, 128, 301):
+        x = column_slice(tokens, depth)
+        expected = oracle.linear(x.float(), oracle.prepare(weights), activation)
+        for method in methods_for(operations, matrix):
+            out = column_slice(*expected.shape)
+            with forced(operations, method):
+                operations.linear(x, matrix, activation, out=out)
+            assert_close(out, expected)
+            assert out._base.isnan().sum() == out._base.numel() - out.numel(), "wrote outside its columns"
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("rows, depth", [(10304, 2688), (2688, 4096)])
+def test_the_chosen_method_at_real_shapes(portable, weight_format, rows, depth):
+    operations, oracle = kernels(portable=portable), reference()
+    weights = random_weights(weight_format, rows, depth, bias=True)
+    matrix, plain = operations.prepare(weights), oracle.prepare(weights)
+    for tokens in (1, 20, 512, 2100):
+        x = normal(tokens, depth)
+        assert_close(operations.linear(x, matrix), oracle.linear(x.float(), plain))
+        assert_close(operations.logits(x, matrix), oracle.logits(x.float(), plain), 1e-4)
+        gated = Activation("silu_gated")
+        assert_close(operations.linear(x, matrix, gated), oracle.linear(x.float(), plain, gated), 2**-5)
+
+
+@pytest.mark.parametrize("method", [Direct(8, 1, 4), Tiled(32, 2)])
+@pytest.mark.parametrize("weight_format", [WeightFormat.MXFP4, WeightFormat.NVFP4])
+def test_every_code_times_every_scale_is_exact(portable, weight_format, method):
+    if weight_format is WeightFormat.NVFP4:
+        scales = [byte for byte in range(256) if byte & 127 != 127]
+        values = torch.tensor(scales, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    else:
+        scales = list(range(4, 252))
+        values = 2.0 ** (torch.tensor(scales).double() - 127)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    # Each of the 16 codes comes to lie in each of a word's eight places.
+    codes = (torch.arange(256) // 16 + torch.arange(256)) % 16
+    packed = (codes[0::2] | codes[1::2] << 4).byte().repeat(len(scales), 1)
+    blocks = torch.tensor(scales, dtype=torch.uint8)[:, None].repeat(1, 256 // weight_format.block)
+    operations = kernels(portable=portable)
+    matrix = operations.prepare(Weights(weight_format, packed, blocks))
+    with forced(operations, method):
+        table = operations.logits(torch.eye(256, dtype=torch.bfloat16, device=GPU), matrix)
+    assert torch.equal(table.cpu().double(), torch.cat((sizes, -sizes))[codes, None] * values)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_every_method_for_awkward_experts(portable, weight_format):
+    operations, oracle = kernels(portable=portable), reference()
+    layer, plain = random_experts((operations, oracle), weight_format, 37, 3, 2, 224, 160)
+    for tokens in (1, 5, 33, 300):
+        x = normal(tokens, 224)
+        skewed = (torch.rand(tokens, 37, device=GPU) * 0.9 ** torch.arange(37, device=GPU)).topk(3).indices.int()
+        for choices in (None, skewed):
+            expected = oracle.experts(x.float(), plain, choices)
+            for method in methods_for(operations, layer.up):
+                with forced(operations, method):
+                    assert_close(operations.experts(x, layer, choices), expected, 2**-5)
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "nemotron"])
+def test_experts_at_real_shapes(portable, model):
+    operations, oracle = kernels(portable=portable), reference()
+    weight_format = WeightFormat.NVFP4 if model == "nemotron" else WeightFormat.MXFP4
+    layer, plain = random_experts((operations, oracle), weight_format, *EXPERT_SHAPES[model])
+    x = normal(1500, layer.up.depth)
+    choices = oracle.choose_experts(x.float(), plain)
+    expected = oracle.experts(x.float(), plain, choices)
+    for tokens in (1, 32, 512, 1500):
+        assert_close(operations.experts(x[:tokens], layer, choices[:tokens]), expected[:tokens], 2**-5)
+    # Unforced, only a near-tie within the router's 16 bits may choose otherwise.
+    differing = (operations.experts(x, layer) != operations.experts(x, layer, choices)).float().mean(1) > 0.2
+    assert differing.sum() <= 2
+
+
+def test_each_bias_counts_by_its_routing_weight():
+    operations = kernels()
+    zeros = torch.zeros(2, 16, 16)
+    layer = random_experts([operations], WeightFormat.DENSE, 2, 2, 0, 16, 16)[0]
+    layer = dataclasses.replace(
+        layer,
+        router=operations.prepare_router(zeros[:, 0], torch.tensor([0.75, 0.25]).log()),
+        routing=Routing(top_k=2),
+        down=operations.prepare(Weights(WeightFormat.DENSE, zeros, bias=torch.tensor([[4.0], [8.0]]).repeat(1, 16))),
+    )
+    assert operations.experts(normal(3, 16), layer).eq(5).all()
+
+
+def test_a_token_of_nan_harms_no_other():
+    operations = kernels()
+    layer = random_experts([operations], WeightFormat.NVFP4, 16, 4, 1, 128, 64)[0]
+    x = normal(40, 128)
+    clean = operations.experts(x, layer)
+    x[7] = torch.nan
+    out = operations.experts(x, layer)
+    assert out[7].isnan().all()
+    assert torch.equal(out[:7], clean[:7]) and torch.equal(out[8:], clean[8:])
+
+
+def test_uniform_routing_is_fresh_at_each_replay_of_a_graph():
+    operations = kernels()
+    layer = random_experts([operations], WeightFormat.MXFP4, 32, 2, 0, 64, 64)[0]
+    layer = dataclasses.replace(layer, routing=dataclasses.replace(layer.routing, uniform=True))
+    x = normal(1, 64)
+    operations.experts(x, layer)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = operations.experts(x, layer)
+    seen = set()
+    for _ in range(20):
+        graph.replay()
+        seen.add(tuple(out[0].tolist()))
+    assert len(seen) >= 17
+
+
+@pytest.mark.parametrize(
+    "make_x, cause",
+    [
+        (lambda: normal(4, 96), "shape"),
+        (lambda: normal(4, 64, dtype=torch.float16), "element type"),
+        (lambda: normal(64, 4).T, "contiguous rows"),
+        (lambda: normal(4, 72)[:, 1:65], "multiple of 16 bytes"),
+        (lambda: normal(4, 64).cpu(), "GPU"),
+    ],
+)
+def test_bad_inputs_are_refused_before_launch(make_x, cause):
+    operations = kernels()
+    matrix = operations.prepare(random_weights(WeightFormat.NVFP4, 64, 64))
+    with pytest.raises(KernelError, match=cause):
+        operations.linear(make_x(), matrix, out=normal(4, 64))
