@@ -26,6 +26,8 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     logprobs: int | None
+    cache_salt: str | None
+    skip_prefix_cache: bool
 
 
 class MorayError(Exception):
@@ -44,6 +46,7 @@ class MorayError(Exception):
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +125,9 @@ def completion_from(response: pb.GenerateResponse) -> Completion:
     if response.finish_reason:
         finish_reason = pb.FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_").lower()
         usage = Usage(
-            prompt_tokens=response.usage.prompt_tokens, completion_tokens=response.usage.completion_tokens
+            prompt_tokens=response.usage.prompt_tokens,
+            completion_tokens=response.usage.completion_tokens,
+            cached_tokens=response.usage.cached_tokens,
         )
     return Completion(
         text=response.text,

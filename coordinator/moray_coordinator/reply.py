@@ -39,6 +39,11 @@ class Reply:
         else:
             log.debug("request ended", **about, reason=self._finish_reason or "cancelled")
 
+    @property
+    def cached_tokens(self) -> int:
+        """Prompt tokens that came from the prefix cache. Known from the first chunk on."""
+        return self._generation.cached_tokens
+
     def __aiter__(self) -> "Reply":
         return self
 

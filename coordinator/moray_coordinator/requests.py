@@ -31,6 +31,8 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    cache_salt: str | None = None
+    skip_prefix_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class ValidRequest:
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
     logprobs: int | None
+    cache_salt: str = ""
+    skip_prefix_cache: bool = False
+    snapshot_positions: tuple[int, ...] = ()
 
 
 class TokenLogprobs(NamedTuple):

@@ -14,6 +14,7 @@ from moray_coordinator.text.template import ChatTemplate
 from moray_coordinator.text.tokenizer import Tokenizer
 from moray_worker.settings import MAX_TOP_LOGPROBS
 
+MAX_CACHE_SALT_LENGTH = 1024
 MAX_MESSAGES = 16384
 MAX_REQUEST_ID_LENGTH = 128
 MAX_STOP_LENGTH = 1024
@@ -54,6 +55,9 @@ class Validator:
         stop_token_ids = self.checked_ids("stop_token_ids", request.stop_token_ids, MAX_STOP_TOKEN_IDS)
         if not isinstance(request.ignore_eos, bool):
             raise InvalidRequest("ignore_eos", "must be true or false")
+        cache_salt = _checked_cache_salt(request.cache_salt)
+        if not isinstance(request.skip_prefix_cache, bool):
+            raise InvalidRequest("skip_prefix_cache", "must be true or false")
 
         prompt = await self.encode(request.prompt, most_tokens=max_model_len - 1)
         if not prompt:
@@ -70,6 +74,9 @@ class Validator:
             stop=stop,
             stop_token_ids=frozenset(stop_token_ids).union(() if request.ignore_eos else self.eos_token_ids),
             logprobs=sampling.get("logprobs"),
+            cache_salt=cache_salt,
+            skip_prefix_cache=request.skip_prefix_cache,
+            snapshot_positions=self.template.snapshot_positions(prompt) if self.template else (),
         )
 
     async def encode(
@@ -137,6 +144,16 @@ def check_sampling(values: Mapping[str, Any]) -> None:
 
 def _field_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _checked_cache_salt(given: str | None) -> str:
+    if given is None:
+        return ""
+    _check_text("cache_salt", given)
+    # An empty one is most likely a tenant's missing name, and must not join everyone without a salt.
+    if not 1 <= len(given) <= MAX_CACHE_SALT_LENGTH:
+        raise InvalidRequest("cache_salt", f"must have 1 to {MAX_CACHE_SALT_LENGTH} characters")
+    return given
 
 
 def _checked_request_id(given: str | None) -> str:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmoray_protos/inference.proto\x12\x08moray.v1\"\xab\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x12.moray.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.moray.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb0\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x03\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x15\n\x08logprobs\x18\n \x01(\x03H\x06\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xd5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12+\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x15.moray.v1.TopLogprobs\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.moray.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.moray.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"\x83\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x03\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x85\x03\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\x05\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x07 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x1c\n\x14tensor_parallel_size\x18\n \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12/\n\x06\x65ngine\x18\x0c \x03(\x0b\x32\x1f.moray.v1.ModelInfo.EngineEntry\x12\x0f\n\x07version\x18\r \x01(\t\x1a-\n\x0b\x45ngineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe9\x02\n\tInference\x12\x41\n\x08Generate\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse\x12I\n\x0eGenerateStream\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.moray.v1.TokenizeRequest\x1a\x1a.moray.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.moray.v1.DetokenizeRequest\x1a\x1c.moray.v1.DetokenizeResponse\x12\x42\n\x0cGetModelInfo\x12\x1d.moray.v1.GetModelInfoRequest\x1a\x13.moray.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmoray_protos/inference.proto\x12\x08moray.v1\"\xab\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x12.moray.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.moray.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf3\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x03\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x15\n\x08logprobs\x18\n \x01(\x03H\x06\x88\x01\x01\x12\x17\n\ncache_salt\x18( \x01(\tH\x07\x88\x01\x01\x12\x19\n\x11skip_prefix_cache\x18) \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\r\n\x0b_cache_salt\"\xd5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12+\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x15.moray.v1.TopLogprobs\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.moray.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.moray.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18( \x01(\x05\"\x83\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x03\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x85\x03\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\x05\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x07 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x1c\n\x14tensor_parallel_size\x18\n \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12/\n\x06\x65ngine\x18\x0c \x03(\x0b\x32\x1f.moray.v1.ModelInfo.EngineEntry\x12\x0f\n\x07version\x18\r \x01(\t\x1a-\n\x0b\x45ngineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe9\x02\n\tInference\x12\x41\n\x08Generate\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse\x12I\n\x0eGenerateStream\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.moray.v1.TokenizeRequest\x1a\x1a.moray.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.moray.v1.DetokenizeRequest\x1a\x1c.moray.v1.DetokenizeResponse\x12\x42\n\x0cGetModelInfo\x12\x1d.moray.v1.GetModelInfoRequest\x1a\x13.moray.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,8 +24,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MODELINFO_ENGINEENTRY']._loaded_options = None
   _globals['_MODELINFO_ENGINEENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1663
-  _globals['_FINISHREASON']._serialized_end=1758
+  _globals['_FINISHREASON']._serialized_start=1753
+  _globals['_FINISHREASON']._serialized_end=1848
   _globals['_GENERATEREQUEST']._serialized_start=43
   _globals['_GENERATEREQUEST']._serialized_end=214
   _globals['_TOKENIDS']._serialized_start=216
@@ -35,27 +35,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATMESSAGE']._serialized_start=290
   _globals['_CHATMESSAGE']._serialized_end=334
   _globals['_SAMPLING']._serialized_start=337
-  _globals['_SAMPLING']._serialized_end=641
-  _globals['_GENERATERESPONSE']._serialized_start=644
-  _globals['_GENERATERESPONSE']._serialized_end=857
-  _globals['_TOPLOGPROBS']._serialized_start=859
-  _globals['_TOPLOGPROBS']._serialized_end=909
-  _globals['_USAGE']._serialized_start=911
-  _globals['_USAGE']._serialized_end=968
-  _globals['_TOKENIZEREQUEST']._serialized_start=971
-  _globals['_TOKENIZEREQUEST']._serialized_end=1102
-  _globals['_TOKENIZERESPONSE']._serialized_start=1104
-  _globals['_TOKENIZERESPONSE']._serialized_end=1141
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1143
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1210
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1212
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1246
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1248
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1269
-  _globals['_MODELINFO']._serialized_start=1272
-  _globals['_MODELINFO']._serialized_end=1661
-  _globals['_MODELINFO_ENGINEENTRY']._serialized_start=1616
-  _globals['_MODELINFO_ENGINEENTRY']._serialized_end=1661
-  _globals['_INFERENCE']._serialized_start=1761
-  _globals['_INFERENCE']._serialized_end=2122
+  _globals['_SAMPLING']._serialized_end=708
+  _globals['_GENERATERESPONSE']._serialized_start=711
+  _globals['_GENERATERESPONSE']._serialized_end=924
+  _globals['_TOPLOGPROBS']._serialized_start=926
+  _globals['_TOPLOGPROBS']._serialized_end=976
+  _globals['_USAGE']._serialized_start=978
+  _globals['_USAGE']._serialized_end=1058
+  _globals['_TOKENIZEREQUEST']._serialized_start=1061
+  _globals['_TOKENIZEREQUEST']._serialized_end=1192
+  _globals['_TOKENIZERESPONSE']._serialized_start=1194
+  _globals['_TOKENIZERESPONSE']._serialized_end=1231
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1233
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1300
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1302
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1336
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1338
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1359
+  _globals['_MODELINFO']._serialized_start=1362
+  _globals['_MODELINFO']._serialized_end=1751
+  _globals['_MODELINFO_ENGINEENTRY']._serialized_start=1706
+  _globals['_MODELINFO_ENGINEENTRY']._serialized_end=1751
+  _globals['_INFERENCE']._serialized_start=1851
+  _globals['_INFERENCE']._serialized_end=2212
 # @@protoc_insertion_point(module_scope)

@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ReplicaInfo(_message.Message):
-    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "vocab_size", "device", "cards", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kernels", "weight_bytes")
+    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "vocab_size", "device", "cards", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kernels", "weight_bytes", "prefix_cache_tokens")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class ReplicaInfo(_message.Message):
     MAMBA_SSM_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -44,18 +45,21 @@ class ReplicaInfo(_message.Message):
     mamba_ssm_cache_dtype: str
     kernels: _containers.ScalarMap[str, str]
     weight_bytes: int
-    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., device: _Optional[str] = ..., cards: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., mamba_ssm_cache_dtype: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    prefix_cache_tokens: int
+    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., device: _Optional[str] = ..., cards: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., mamba_ssm_cache_dtype: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., prefix_cache_tokens: _Optional[int] = ...) -> None: ...
 
 class Commands(_message.Message):
-    __slots__ = ("submissions", "cancellations")
+    __slots__ = ("submissions", "cancellations", "reset_prefix_cache")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     CANCELLATIONS_FIELD_NUMBER: _ClassVar[int]
+    RESET_PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     submissions: _containers.RepeatedCompositeFieldContainer[Submission]
     cancellations: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancellations: _Optional[_Iterable[int]] = ...) -> None: ...
+    reset_prefix_cache: bool
+    def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancellations: _Optional[_Iterable[int]] = ..., reset_prefix_cache: _Optional[bool] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("id", "request_id", "prompt", "generated", "max_tokens", "stop_token_ids", "sampling")
+    __slots__ = ("id", "request_id", "prompt", "generated", "max_tokens", "stop_token_ids", "sampling", "cache_salt", "skip_prefix_cache", "snapshot_positions")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +67,9 @@ class Submission(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SKIP_PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -70,7 +77,10 @@ class Submission(_message.Message):
     max_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    cache_salt: str
+    skip_prefix_cache: bool
+    snapshot_positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., skip_prefix_cache: _Optional[bool] = ..., snapshot_positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs")
@@ -89,18 +99,27 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("ids", "tokens", "logprobs", "endings", "heartbeat")
+    __slots__ = ("ids", "tokens", "logprobs", "endings", "heartbeat", "cached_tokens")
+    class CachedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ENDINGS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     endings: _containers.RepeatedCompositeFieldContainer[Ending]
     heartbeat: Heartbeat
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+    cached_tokens: _containers.ScalarMap[int, int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("index", "logprob", "top_tokens", "top_logprobs")
@@ -137,7 +156,7 @@ class Ending(_message.Message):
     def __init__(self, id: _Optional[int] = ..., reason: _Optional[_Union[Ending.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("planned_steps", "finished_steps", "silent_seconds", "running", "waiting", "free_slots", "total_slots", "free_pages", "total_pages", "preemptions")
+    __slots__ = ("planned_steps", "finished_steps", "silent_seconds", "running", "waiting", "free_slots", "total_slots", "free_pages", "total_pages", "preemptions", "prefix_cache_queries", "prefix_cache_hits", "snapshots", "host_snapshots")
     PLANNED_STEPS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_STEPS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +167,10 @@ class Heartbeat(_message.Message):
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     planned_steps: int
     finished_steps: _containers.RepeatedScalarFieldContainer[int]
     silent_seconds: _containers.RepeatedScalarFieldContainer[float]
@@ -158,7 +181,11 @@ class Heartbeat(_message.Message):
     free_pages: int
     total_pages: int
     preemptions: int
-    def __init__(self, planned_steps: _Optional[int] = ..., finished_steps: _Optional[_Iterable[int]] = ..., silent_seconds: _Optional[_Iterable[float]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., free_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    prefix_cache_queries: int
+    prefix_cache_hits: int
+    snapshots: int
+    host_snapshots: int
+    def __init__(self, planned_steps: _Optional[int] = ..., finished_steps: _Optional[_Iterable[int]] = ..., silent_seconds: _Optional[_Iterable[float]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., free_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., snapshots: _Optional[int] = ..., host_snapshots: _Optional[int] = ...) -> None: ...
 
 class TimeDecodeRequest(_message.Message):
     __slots__ = ("rows", "context", "steps")

@@ -87,6 +87,19 @@ class EngineSettings(BaseModel):
         default=0, ge=0, le=16, description="Philox rounds for stochastic rounding. 0 means the usual 10."
     )
 
+    enable_prefix_caching: bool = Field(
+        default=True, description="Reuse the work on a prefix that an earlier request shared."
+    )
+    mamba_cache_mode: Literal["none", "align", "all"] = Field(
+        default="align", description="`none` turns prefix caching off. The other two mean the same."
+    )
+    cpu_cache_size: float = Field(
+        default=0,
+        ge=0,
+        le=4096,
+        description="GiB of pinned host memory, for each replica, that keep prefixes evicted from the GPU.",
+    )
+
     routing: Literal["model", "uniform"] = Field(
         default="model",
         description="`uniform` runs the router and then picks experts at random. For benchmarks only.",

@@ -114,5 +114,6 @@ def _response(chunk: Chunk, reply: Reply) -> pb.GenerateResponse:
         response.finish_reason = _FINISH_REASONS[chunk.finish_reason]
         response.usage.prompt_tokens = len(reply.request.prompt)
         response.usage.completion_tokens = reply.completion_tokens
+        response.usage.cached_tokens = reply.cached_tokens
         response.request_id = reply.request.request_id
     return response

@@ -19,6 +19,7 @@ class Generation:
         self.request = request
         self.tokens = array("i")
         self.logprobs: list[TokenLogprobs] = []
+        self.cached_tokens = 0
         self.ending: FinishReason | RequestError | None = None
         self._pacer = pacer
         self._reader: asyncio.Future[None] | None = None

@@ -28,6 +28,7 @@ class ReplicaLink:
         self._stub = ReplicaStub(channel)
         self._unsent: dict[int, Generation] = {}
         self._cancellations: list[int] = []
+        self._resets_prefix_cache = False
         self._has_commands = asyncio.Event()
 
     @classmethod
@@ -49,6 +50,10 @@ class ReplicaLink:
         if self.generations.pop(generation.id, None) and not self._unsent.pop(generation.id, None):
             self._cancellations.append(generation.id)
             self._has_commands.set()
+
+    def reset_prefix_cache(self) -> None:
+        self._resets_prefix_cache = True
+        self._has_commands.set()
 
     async def time_decode(self, rows: int, context: int) -> pb.TimeDecodeResponse:
         request = pb.TimeDecodeRequest(rows=rows, context=context)
@@ -88,6 +93,7 @@ class ReplicaLink:
     def _take_commands(self) -> pb.Commands:
         commands = pb.Commands(cancellations=self._cancellations)
         self._cancellations = []
+        commands.reset_prefix_cache, self._resets_prefix_cache = self._resets_prefix_cache, False
         tokens = 0
         while self._unsent and tokens < _TOKENS_PER_MESSAGE:
             generation = self._unsent.pop(next(iter(self._unsent)))
@@ -108,6 +114,9 @@ class ReplicaLink:
     def _apply(self, update: pb.Update) -> None:
         # Ids that are unknown here belong to requests that were cancelled a moment ago.
         find = self.generations.get
+        for generation_id, count in update.cached_tokens.items():
+            if (generation := find(generation_id)) and not generation.tokens:
+                generation.cached_tokens = count
         for entry in update.logprobs:
             if generation := find(update.ids[entry.index]):
                 top = list(entry.top_tokens), list(entry.top_logprobs)
@@ -131,6 +140,9 @@ def _submission(generation: Generation) -> pb.Submission:
         generated=generation.tokens,
         max_tokens=request.max_tokens,
         stop_token_ids=sorted(request.stop_token_ids),
+        cache_salt=request.cache_salt,
+        skip_prefix_cache=request.skip_prefix_cache,
+        snapshot_positions=request.snapshot_positions,
         sampling=pb.Sampling(
             temperature=request.temperature,
             top_k=request.top_k,

@@ -5,6 +5,7 @@ import asyncio
 import structlog
 
 from moray_coordinator.errors import Overloaded, Unavailable
+from moray_coordinator.replicas.affinity import PrefixAffinity
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pacer import Pacer
@@ -20,6 +21,7 @@ class ReplicaPool:
         self.open_generations: set[Generation] = set()
         self._max_open_requests = max_open_requests
         self._pacer = Pacer()
+        self._affinity = PrefixAffinity()
         self._info: ReplicaInfo | None = None
         self._why_unavailable = "the server is starting"
         self._changed = asyncio.Event()
@@ -60,8 +62,14 @@ class ReplicaPool:
             raise Overloaded(f"{self._max_open_requests} requests are open, which is the server's limit")
         generation = Generation(request, self._pacer)
         self.open_generations.add(generation)
-        min(self.links, key=lambda link: len(link.generations)).submit(generation)
+        self._affinity.choose(self.links, request).submit(generation)
         return generation
+
+    def reset_prefix_cache(self) -> None:
+        """No request submitted after this finds what was cached before it."""
+        self._affinity.forget()
+        for link in self.links:
+            link.reset_prefix_cache()
 
     def release(self, generation: Generation) -> None:
         """Every request ends here, however it ends. Safe to call twice."""

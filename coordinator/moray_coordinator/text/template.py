@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +24,8 @@ _FENCE = secrets.token_hex(16)
 # Training code marks the assistant's text with this tag. It renders as its body.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
+_LONGEST_HEADER_TOKENS = 16
+
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
@@ -30,6 +33,7 @@ class ChatTemplate:
         source = _GENERATION_TAG.sub(r"\1\2with\3", source)
         self._template = _sandbox().from_string(source, globals=dict(variables))
         self._tokenizer = tokenizer
+        self._turn_opener = self._find_turn_opener()
 
     def encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn. Only the template itself can write special tokens."""
@@ -43,6 +47,29 @@ class ChatTemplate:
             else:
                 ids += self._tokenizer.encode_literally(_reveal(piece))
         return ids
+
+    def snapshot_positions(self, prompt: Sequence[int]) -> tuple[int, ...]:
+        """Where the closing assistant header starts. The next turn's prompt may differ from there on."""
+        for position in range(len(prompt) - 1, max(0, len(prompt) - _LONGEST_HEADER_TOKENS), -1):
+            if prompt[position] == self._turn_opener:
+                return (position,)
+        return ()
+
+    def _find_turn_opener(self) -> int | None:
+        """The first special token of the assistant's header, such as `<|im_start|>`."""
+        messages = [{"role": "user", "content": "Hi"}]
+        try:
+            history, prompt = (
+                self._template.render(messages=messages, add_generation_prompt=add, tools=None)
+                for add in (False, True)
+            )
+        except Exception:  # The requests that it fails on will say why.
+            return None
+        header = prompt[len(commonprefix([history, prompt])) :]
+        for piece, special in self._tokenizer.split_at_special_tokens(header):
+            if special:
+                return self._tokenizer.encode(piece, add_special_tokens=False)[-1]
+        return None
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         try:
