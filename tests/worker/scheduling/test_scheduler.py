@@ -17,12 +17,14 @@ class Loop:
     def __init__(self, limits):
         self.scheduler, self.device = Scheduler(limits, VOCAB), Device(limits)
         self.tokens, self.reasons, self.in_flight = defaultdict(list), {}, None
+        self.cached_tokens = defaultdict(int)
 
     def step(self):
         step = self.scheduler.plan()
         assert step or self.in_flight or not self.busy, "stuck"
         if self.in_flight:
             output = self.scheduler.record(*self.in_flight)
+            self.cached_tokens.update(output.cached_tokens)
             for request_id, token in zip(output.ids, output.tokens, strict=True):
                 assert request_id not in self.reasons
                 self.tokens[request_id].append(token)
@@ -48,9 +50,16 @@ class Loop:
         scheduler = self.scheduler
         sequences = [*scheduler.running.values(), *scheduler.waiting.values()]
         slots = [sequence.slot for sequence in sequences if sequence.slot]
-        pages = [page for sequence in sequences for page in sequence.pages]
-        for pool, owned in ((scheduler.slots, slots), (scheduler.pages, pages)):
-            assert sorted(pool.free_numbers() + owned) == list(range(1, pool.size + 1))
+        pages = {page for sequence in sequences for page in sequence.pages}
+        snapshots = scheduler.cache.store.on_device
+        cached_slots = [snapshot.slot for snapshot in snapshots if snapshot.slot]
+        cached_pages = {page for snapshot in snapshots for page in snapshot.pages} - pages
+        for pool, owned, cached in (
+            (scheduler.slots, slots, cached_slots),
+            (scheduler.pages, pages, cached_pages),
+        ):
+            assert sorted([*pool.free_numbers(), *owned, *cached]) == list(range(1, pool.size + 1))
+            assert pool.available == pool.size - len(owned)
 
 
 def random_request(rng, request_id, limits):

@@ -40,6 +40,16 @@ def check_room_for_weights(settings: EngineSettings, device: torch.device, weigh
         )
 
 
+def check_room_for_host_cache(settings: EngineSettings, group: Group) -> None:
+    room = _available_host_bytes() / 2**30
+    if settings.cpu_cache_size > room:
+        raise StartupError(
+            f"--cpu-cache-size {settings.cpu_cache_size:g} is more than the {room:.1f} GiB of free host memory"
+        )
+    if settings.cpu_cache_size:
+        group.barrier()  # Every rank looks before any takes its share.
+
+
 def free_cache_bytes(
     settings: EngineSettings, model: Model, operations: Operations, group: Group, wanted: Limits
 ) -> int:

@@ -6,6 +6,7 @@ from torch import Tensor
 from moray_kernels import Batch, Operations, PrefillRow
 from moray_worker.collectives import Group
 from moray_worker.execution.sampler import Sampler, logprobs_of
+from moray_worker.execution.snapshots import Snapshots
 from moray_worker.execution.staging import Staging
 from moray_worker.execution.synthetic import fill_with_noise
 from moray_worker.models.model import Caches, Model
@@ -36,6 +37,7 @@ class Runner:
         rows = max((limits.step_rows, *limits.graph_rows))
         self._logits = torch.empty((rows, model.padded_vocab_size), dtype=torch.float32, device=device)
         self._sampler = Sampler(operations, slots)
+        self._snapshots = Snapshots(model, limits, caches)
         self._staging, self._other_staging = Staging(limits, device), Staging(limits, device)
 
     def forward(self, plan: Plan) -> Tensor | None:
@@ -43,6 +45,12 @@ class Runner:
         self._staging, self._other_staging = self._other_staging, self._staging
         self._staging.upload(plan, self._words)
         self._apply_changes(plan)
+        logits = self._run_model(plan)
+        if logits is not None and plan.lengths.recalled_rows:
+            self._snapshots.recall_logits(plan, self._words, logits)
+        return logits
+
+    def _run_model(self, plan: Plan) -> Tensor | None:
         sampling_rows = plan.lengths.sample_slots
         if plan.graphed:
             if captured := self.graphs.get(plan.lengths.token_ids):
@@ -54,7 +62,9 @@ class Runner:
         hidden = self._hidden(plan)
         if not sampling_rows:
             return None
-        return self._head(hidden.index_select(0, self._words[plan.spans.sample_indices]))
+        hidden = hidden.index_select(0, self._words[plan.spans.sample_indices])
+        self._snapshots.keep_outputs(plan, self._words, hidden)
+        return self._head(hidden)
 
     def sample(self, plan: Plan, logits: Tensor | None) -> Staging:
         """Launches rank 0's draw, and gives its tokens to every rank's next step and to rank 0's host."""
@@ -84,6 +94,8 @@ class Runner:
 
     def _apply_changes(self, plan: Plan) -> None:
         words, spans = self._words, plan.spans
+        if plan.lengths.moves:
+            self._snapshots.move(plan)
         if plan.synthetic:
             fill_with_noise(self.caches)
         if plan.lengths.pages:

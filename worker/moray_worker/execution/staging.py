@@ -28,8 +28,8 @@ class Staging:
 
     def upload(self, plan: Plan, destination: Tensor) -> None:
         self.wait()  # Returns at once, unless the caller lets more than two steps be in flight.
-        length = len(plan.words)
-        self._words_array[:length] = plan.words
+        length = plan.spans.moves.start
+        self._words_array[:length] = plan.words[:length]
         destination[:length].copy_(self._words[:length], non_blocking=True)
 
     def download_tokens(self, tokens: Tensor) -> None:

@@ -10,11 +10,17 @@ from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
 from moray_worker.collectives import Group
 from moray_worker.errors import StartupError
 from moray_worker.execution.graphs import capture_graphs, graph_rows_up_to
-from moray_worker.execution.memory import cap_gpu_memory, check_room_for_weights, free_cache_bytes
+from moray_worker.execution.memory import (
+    cap_gpu_memory,
+    check_room_for_host_cache,
+    check_room_for_weights,
+    free_cache_bytes,
+)
 from moray_worker.execution.runner import Runner
+from moray_worker.execution.snapshots import cache_sizes
 from moray_worker.execution.warm_up import Progress, largest_plans, warm_up
 from moray_worker.models.loading import load_model, plan_model
-from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, size_pools, wanted_limits
+from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
 from moray_worker.settings import EngineSettings
 
 log = structlog.get_logger()
@@ -73,7 +79,8 @@ def _start(
         device = choose_device(settings)
         operations = create_operations(kernel_options(settings, checkpoint, device), device)
     on_gpu = operations.device.type == "cuda"
-    wanted = wanted_limits(settings, GPU_DEFAULTS if on_gpu else CPU_DEFAULTS, checkpoint.max_positions)
+    defaults = GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
+    wanted = wanted_limits(settings, defaults, checkpoint.max_positions)
     if on_gpu:
         cap_gpu_memory(settings)
 
@@ -92,6 +99,9 @@ def _start(
     progress("sizing caches", None)
     free_bytes = free_cache_bytes(settings, model, operations, group, wanted)
     limits = size_pools(settings, wanted, free_bytes, model.slot_bytes, model.page_bytes)
+    if sizes := cache_sizes(settings, model):
+        check_room_for_host_cache(settings, group)
+        limits = add_prefix_cache(settings, limits, defaults, free_bytes, sizes)
     if group.rank == 0 and not settings.max_model_len and limits.max_model_len < checkpoint.max_positions:
         log.info("max_model_len is lowered to what the KV cache holds", max_model_len=limits.max_model_len)
     decode_sizes = graph_rows_up_to(limits.step_rows)

@@ -9,6 +9,7 @@ from moray_kernels import Batch, Cache, Operations
 from moray_worker.layers.block import Block
 from moray_worker.layers.spec import ModelSpec
 from moray_worker.layers.vocabulary import Vocabulary
+from moray_worker.models.stacks import allocate_stacked
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Caches:
     """Every tensor whose first index is a slot."""
     page_tensors: list[Tensor]
     """Every tensor whose first index is a page."""
+    slot_stacks: list[Tensor]
+    """The memory of `slot_tensors` in a few pieces, each `[tensors, slots, bytes]`."""
+    page_stacks: list[Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +50,18 @@ class Model:
         return self.spec.hidden_size
 
     def allocate_caches(self, slots: int, pages: int) -> Caches:
-        caches = Caches([], [], [])
-        for block in self.blocks:
-            caches.blocks.append([])
-            for layout in block.cache_layouts():
-                cache = layout.allocate(pages if layout.paged else slots, self.operations.device)
-                caches.blocks[-1].append(cache)
-                (caches.page_tensors if layout.paged else caches.slot_tensors).extend(cache.values())
-        return caches
+        layouts = [layout for block in self.blocks for layout in block.cache_layouts()]
+        device = self.operations.device
+        fixed, slot_stacks = allocate_stacked([each for each in layouts if not each.paged], slots, device)
+        paged, page_stacks = allocate_stacked([each for each in layouts if each.paged], pages, device)
+        unused = {False: iter(fixed), True: iter(paged)}
+        return Caches(
+            blocks=[[next(unused[each.paged]) for each in block.cache_layouts()] for block in self.blocks],
+            slot_tensors=[tensor for cache in fixed for tensor in cache.values()],
+            page_tensors=[tensor for cache in paged for tensor in cache.values()],
+            slot_stacks=slot_stacks,
+            page_stacks=page_stacks,
+        )
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: Caches) -> Tensor:
         """`[tokens, hidden_size]`, after the final norm."""

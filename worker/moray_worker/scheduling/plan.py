@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from moray_worker.scheduling.moves import Move, encode_moves
 from moray_worker.scheduling.pools import Limits
 from moray_worker.scheduling.request import Sampling
 
@@ -38,6 +39,8 @@ class Sections(NamedTuple, Generic[T]):
     sample_positions: T
     # Which of the sampling rows want logprobs.
     logprob_rows: T
+    # Which of them had their whole prompt cached. They run as padding, and their logits are replaced.
+    recalled_rows: T
     # New entries of the page table.
     page_slots: T
     page_columns: T
@@ -45,6 +48,8 @@ class Sections(NamedTuple, Generic[T]):
     # Slots with a new owner, and SAMPLING_WORDS for each.
     admitted_slots: T
     admitted_sampling: T
+    # Copies of cache memory; see moves.py. Only hosts read this last section, so its length has no bound.
+    moves: T
 
 
 _SECTION_COUNT = len(Sections._fields)
@@ -83,7 +88,7 @@ class Plan:
 def max_plan_words(limits: Limits) -> int:
     rows = max((limits.step_rows, *limits.graph_rows))
     tokens = max(limits.step_tokens, rows)
-    row_words = 5 + PREFILL_WORDS + SAMPLING_WORDS
+    row_words = 6 + PREFILL_WORDS + SAMPLING_WORDS
     return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * rows + 3 * limits.pages
 
 
@@ -101,6 +106,7 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
         self._top_logprobs = 0
+        self._recalled_slots: set[int] = set()
         self.synthetic = False
 
     def admit(self, slot: int, sampling: Sampling) -> None:
@@ -119,6 +125,17 @@ class PlanBuilder:
         self._sections.page_columns.extend(range(first_column, first_column + len(pages)))
         self._sections.pages.extend(pages)
 
+    @property
+    def mapped_pages(self) -> int:
+        return len(self._sections.pages)
+
+    def recall(self, slot: int) -> None:
+        """The slot has already consumed its decode row's token, so that row only samples."""
+        self._recalled_slots.add(slot)
+
+    def move(self, moves: list[Move]) -> None:
+        self._sections.moves.extend(encode_moves(moves))
+
     def build(
         self, number: int, decode: list[Row], prefill: list[Row], graph_rows: tuple[int, ...] = ()
     ) -> Plan:
@@ -136,6 +153,8 @@ class PlanBuilder:
             sections.slots.extend([slot] * length)
             last_indices.append(len(sections.token_ids) - 1)
         self._add_sampling(decode + prefill, last_indices)
+        if self._recalled_slots:
+            self._pad_recalled_rows()
         graphed = not prefill and self._pad_for_graph(graph_rows)
         words = [number & _NUMBER_MASK, graphed, self._top_logprobs, self.synthetic, *map(len, sections)]
         for section in sections:
@@ -153,6 +172,13 @@ class PlanBuilder:
             if wanted is not None:
                 sections.logprob_rows.append(number)
                 self._top_logprobs = max(self._top_logprobs, wanted)
+
+    def _pad_recalled_rows(self) -> None:
+        sections = self._sections
+        for number, index in enumerate(sections.sample_indices):
+            if sections.slots[index] in self._recalled_slots:
+                sections.recalled_rows.append(number)
+                sections.slots[index] = sections.positions[index] = 0
 
     def _pad_for_graph(self, graph_rows: tuple[int, ...]) -> bool:
         sections = self._sections

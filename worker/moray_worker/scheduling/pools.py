@@ -10,6 +10,15 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
+class CacheSizes:
+    """What the prefix cache weighs, in bytes on one rank."""
+
+    slot_bytes: int  # 0 in a model that has only pages.
+    page_bytes: int
+    host_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Limits:
     """The sizes that all ranks settle on at start. Counts leave out slot 0 and page 0."""
 
@@ -18,18 +27,36 @@ class Limits:
     max_model_len: int
     step_tokens: int
     graph_rows: tuple[int, ...] = ()  # Ascending. Decode-only steps are padded to the next of these.
+    most_running: int | None = None  # Set if the pool has more slots, which are for snapshots.
+    prefix_cache: CacheSizes | None = None  # None turns it off.
+
+    @property
+    def sequences(self) -> int:
+        return min(self.slots, self.most_running or self.slots)
+
+    @property
+    def prefix_cache_tokens(self) -> int:
+        if (sizes := self.prefix_cache) is None:
+            return 0
+        return (self.pages + sizes.host_bytes // max(sizes.page_bytes, 1)) * PAGE_TOKENS
 
     @property
     def step_rows(self) -> int:
-        return min(self.slots, self.step_tokens)
+        return min(self.sequences, self.step_tokens)
 
 
 class Pool:
-    """Hands out the numbers 1 to `size`. Number 0 is for padding rows, and no request can own it."""
+    """Hands out the numbers 1 to `size`. Number 0 is for padding rows, and no request can own it.
+
+    A number is owned while any sequence has it, cached while only snapshots do, and otherwise free.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.available = size  # Free or cached: what evictions could free.
         self._free = list(range(size, 0, -1))
+        self._owners = [0] * (size + 1)
+        self._snapshots = [0] * (size + 1)
 
     @property
     def free(self) -> int:
@@ -38,8 +65,35 @@ class Pool:
     def free_numbers(self) -> list[int]:
         return list(self._free)
 
+    def is_owned(self, number: int) -> bool:
+        return self._owners[number] > 0
+
     def take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+        numbers = [self._free.pop() for _ in range(count)]
+        self.share(numbers)
+        return numbers
+
+    def share(self, numbers: list[int]) -> None:
+        """Adds an owner to numbers that are not free."""
+        for number in numbers:
+            self.available -= not self._owners[number]
+            self._owners[number] += 1
 
     def give_back(self, numbers: list[int]) -> None:
-        self._free.extend(reversed(numbers))
+        for number in reversed(numbers):
+            self._owners[number] -= 1
+            if not self._owners[number]:
+                self.available += 1
+                if not self._snapshots[number]:
+                    self._free.append(number)
+
+    def cache(self, numbers: list[int]) -> None:
+        """Adds a snapshot's hold to numbers that are owned."""
+        for number in numbers:
+            self._snapshots[number] += 1
+
+    def uncache(self, numbers: list[int]) -> None:
+        for number in reversed(numbers):
+            self._snapshots[number] -= 1
+            if not self._snapshots[number] and not self._owners[number]:
+                self._free.append(number)

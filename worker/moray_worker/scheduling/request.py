@@ -26,6 +26,9 @@ class Request:
     generated: Sequence[int] = ()  # Output so far, when the request resumes here.
     label: str = ""  # The request id in log lines.
     synthetic: bool = False  # For timing: noise stands in for the caches of all but the last prompt token.
+    cache_salt: str = ""
+    skip_prefix_cache: bool = False
+    snapshot_positions: Sequence[int] = ()  # Lengths of prefixes that a later request is likely to share.
 
 
 class Reason(Enum):
@@ -63,3 +66,4 @@ class Output:
     tokens: list[int] = field(default_factory=list)
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
     endings: list[Ending] = field(default_factory=list)
+    cached_tokens: dict[int, int] = field(default_factory=dict)  # By id, for requests that began on a hit.

@@ -2,7 +2,8 @@
 
 Requests run in order of arrival. A step takes the next token of every running sequence, and fills the
 rest of its budget with prompt tokens. When pages run out the youngest sequence gives up what it holds,
-and later starts again from its tokens so far, like a new request.
+and later starts again from its tokens so far, like a new request. Either kind starts from the longest
+prefix that the prefix cache has, and the cache gives up its memory before any sequence has to.
 
 Steps are planned before the previous step's tokens are known, so a row can run one step past its stop
 token; that step's token is dropped. A slot or page can be handed on while a step that uses it is still in
@@ -11,22 +12,27 @@ flight, because the device runs steps in order and the new owner's first step co
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 
 import structlog
 
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
+from moray_worker.scheduling.prefix_cache import Hit, PrefixCache
 from moray_worker.scheduling.request import Ending, Logprobs, Output, Reason, Request, Samples
 from moray_worker.scheduling.sequence import SequenceState
 from moray_worker.settings import MAX_TOP_LOGPROBS
 
 log = structlog.get_logger()
 
+_MOST_CONSIDERED = 1024  # Waiting sequences, in one step.
+
 
 @dataclass(frozen=True)
 class Step:
     plan: Plan
     sampling: list[SequenceState]  # The owner of each row that samples.
+    cached_tokens: dict[int, int] = field(default_factory=dict)  # By id, for those that begin on a hit.
 
 
 @dataclass
@@ -39,6 +45,7 @@ class _Draft:
     prefill: list[Row] = field(default_factory=list)
     decode_sampling: list[SequenceState] = field(default_factory=list)
     prefill_sampling: list[SequenceState] = field(default_factory=list)
+    cached_tokens: dict[int, int] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -47,6 +54,7 @@ class Scheduler:
         self.limits = limits
         self.slots = Pool(limits.slots)
         self.pages = Pool(limits.pages)
+        self.cache = PrefixCache(limits.prefix_cache, self.slots, self.pages)
         self.running: dict[int, SequenceState] = {}  # Oldest first, as is `waiting`.
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
         self.steps = 0
@@ -64,6 +72,7 @@ class Scheduler:
         if len(sequence.tokens) >= sequence.max_length:
             return Ending(request.id, Reason.LENGTH)
         self.waiting[request.id] = sequence
+        self.cache.announce(sequence)
         return None
 
     def cancel(self, request_id: int) -> None:
@@ -77,19 +86,23 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run before the steps in flight are recorded."""
         draft = _Draft(self.limits.step_tokens)
+        self.cache.start_step()
+        younger = len(self.running)
         for sequence in list(self.running.values()):
-            self._add_row(sequence, draft)
-        while draft.budget and (newcomer := self._admit(draft.builder)):
-            self._add_row(newcomer, draft)
+            younger -= 1
+            self._add_row(sequence, draft, younger)
+        if self.waiting:
+            self._admit_waiting(draft)
         if not draft.decode and not draft.prefill:
             return None
         self.steps += 1
+        draft.builder.move(self.cache.take_moves())
         plan = draft.builder.build(self.steps, draft.decode, draft.prefill, self.limits.graph_rows)
-        return Step(plan, draft.decode_sampling + draft.prefill_sampling)
+        return Step(plan, draft.decode_sampling + draft.prefill_sampling, draft.cached_tokens)
 
     def record(self, step: Step, samples: Samples) -> Output:
         """Takes a step's tokens. Steps must be recorded in the order in which they were planned."""
-        output = Output()
+        output = Output(cached_tokens=step.cached_tokens)
         for row, (sequence, token) in enumerate(zip(step.sampling, samples.tokens, strict=True)):
             sequence.in_flight -= 1
             if sequence.ended:
@@ -99,7 +112,7 @@ class Scheduler:
                 output.endings.append(
                     Ending(sequence.id, Reason.FAILED, "the model's logits were not finite")
                 )
-                self._end(sequence)
+                self._end(sequence, failed=True)
                 continue
             if (wanted := sequence.request.sampling.logprobs) is not None:
                 own, tokens, values = samples.logprobs[row]
@@ -127,31 +140,69 @@ class Scheduler:
             return f"logprobs must be at most {MAX_TOP_LOGPROBS}"
         return None
 
-    def _admit(self, builder: PlanBuilder) -> SequenceState | None:
-        sequence = next(iter(self.waiting.values()), None)
-        # A preempted sequence first has to learn its last token, which its old slot held.
-        if sequence is None or sequence.in_flight or not self.slots.free:
-            return None
-        # Leave each running sequence a page to grow into, or the newcomer would soon be preempted.
+    def _admit_waiting(self, draft: _Draft) -> None:
+        """In order of arrival, but past those whose prefix a running sequence is about to provide."""
+        admitted = []
+        for sequence in islice(self.waiting.values(), _MOST_CONSIDERED):
+            # A preempted sequence first has to learn its last token, which its old slot held.
+            if not draft.budget or len(self.running) == self.limits.sequences or sequence.in_flight:
+                break
+            if (hit := self.cache.find(sequence)) is None:
+                continue
+            if not self._has_pages_for(sequence, hit, draft.builder):
+                break
+            self._admit(sequence, hit, draft)
+            admitted.append(sequence.id)
+        for request_id in admitted:
+            del self.waiting[request_id]
+
+    def _has_pages_for(self, sequence: SequenceState, hit: Hit, builder: PlanBuilder) -> bool:
         pages = pages_for(len(sequence.tokens))
-        if pages + len(self.running) > self.pages.free:
-            return None
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        (sequence.slot,) = self.slots.take(1)
+        if builder.mapped_pages + pages > self.limits.pages:  # A plan has room for no more.
+            return False
+        # Leave each running sequence a page to grow into, or the newcomer would soon be preempted.
+        shared = sum(map(self.pages.is_owned, hit.shared_pages))
+        return pages - shared + len(self.running) <= self.pages.available
+
+    def _admit(self, sequence: SequenceState, hit: Hit, draft: _Draft) -> None:
+        builder = draft.builder
+        self.running[sequence.id] = sequence
+        self.cache.start(sequence, hit)
         builder.admit(sequence.slot, sequence.request.sampling)
-        self._take_pages(sequence, pages, builder)
+        builder.map_pages(sequence.slot, 0, sequence.pages)
+        if not sequence.was_started and (found := self.cache.count(sequence)):
+            draft.cached_tokens[sequence.id] = found
+        sequence.was_started = True
         if sequence.request.synthetic:
             sequence.planned, builder.synthetic = len(sequence.tokens) - 1, True
-        return sequence
+        if sequence.planned == len(sequence.tokens):
+            self._add_recalled_row(sequence, draft)
+        else:
+            self._add_row(sequence, draft)
 
-    def _add_row(self, sequence: SequenceState, draft: _Draft) -> None:
+    def _add_recalled_row(self, sequence: SequenceState, draft: _Draft) -> None:
+        """The first row of a sequence whose every token is cached."""
+        logprobs = sequence.request.sampling.logprobs
+        draft.builder.recall(sequence.slot)
+        draft.decode.append(Row(sequence.slot, sequence.planned - 1, [0], True, logprobs))
+        draft.decode_sampling.append(sequence)
+        draft.budget -= 1
+        sequence.in_flight += 1
+
+    def _add_row(self, sequence: SequenceState, draft: _Draft, younger: int = 0) -> None:
+        """A chunk leaves one token of the budget to each of the `younger` running sequences."""
         known, start = len(sequence.tokens), sequence.planned
         length = known + sequence.in_flight
+        if start == sequence.snapshot_at:
+            self.cache.take_snapshot(sequence)
         if not sequence.slot or not draft.budget or length >= sequence.max_length:
             return
         if start == len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence, draft.builder):
             return
-        token_ids = sequence.tokens[start : start + draft.budget] if start < known else [LAST_SAMPLED]
+        token_ids = [LAST_SAMPLED]
+        if start < known:
+            end = self.cache.chunk_end(sequence, start + max(1, draft.budget - younger))
+            token_ids = sequence.tokens[start:end]
         count = len(token_ids)
         draft.budget -= count
         sequence.planned = start + count
@@ -165,29 +216,29 @@ class Scheduler:
 
     def _grow(self, sequence: SequenceState, builder: PlanBuilder) -> bool:
         """Finds the sequence one more page. False if it had to give way itself."""
-        while not self.pages.free:
+        while not self.pages.available:
             # Rows are added oldest first, so the youngest is not in this step yet.
             youngest = next(reversed(self.running.values()))
             self._preempt(youngest)
             if youngest is sequence:
                 return False
-        self._take_pages(sequence, 1, builder)
+        self.cache.store.make_room(slots=0, pages=1)
+        page = self.pages.take(1)
+        builder.map_pages(sequence.slot, len(sequence.pages), page)
+        sequence.pages += page
         return True
-
-    def _take_pages(self, sequence: SequenceState, count: int, builder: PlanBuilder) -> None:
-        pages = self.pages.take(count)
-        builder.map_pages(sequence.slot, len(sequence.pages), pages)
-        sequence.pages += pages
 
     def _preempt(self, sequence: SequenceState) -> None:
         log.debug("request preempted", request_id=sequence.request.label, tokens=len(sequence.tokens))
         self.preemptions += 1
+        self.cache.preempt(sequence)
         self._release(sequence)
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 
-    def _end(self, sequence: SequenceState) -> None:
+    def _end(self, sequence: SequenceState, failed: bool = False) -> None:
         sequence.ended = True
+        self.cache.end(sequence, failed)
         self._release(sequence)
 
     def _release(self, sequence: SequenceState) -> None:

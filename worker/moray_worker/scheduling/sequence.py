@@ -13,8 +13,10 @@ class SequenceState:
         "planned",
         "request",
         "slot",
+        "snapshot_at",
         "stops",
         "tokens",
+        "was_started",
     )
 
     def __init__(self, request: Request, max_model_len: int) -> None:
@@ -27,4 +29,10 @@ class SequenceState:
         self.planned = 0  # Tokens that the caches hold once every step in flight has run.
         self.slot = 0  # 0 while it holds none.
         self.pages: list[int] = []
+        self.snapshot_at = -1  # The prefix cache wants a snapshot when `planned` is this.
+        self.was_started = False
         self.ended = False
+
+    @property
+    def may_skip_prompt(self) -> bool:
+        return True

@@ -1,12 +1,14 @@
 """Divides free memory between the slot pool and the page pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moray_worker.errors import StartupError
-from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, pages_for
+from moray_worker.scheduling.pools import PAGE_TOKENS, CacheSizes, Limits, pages_for
 from moray_worker.settings import EngineSettings
 
 _GIB = 2**30
+_SPARE_SLOTS_A_SEQUENCE = 4
+_USUAL_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,30 @@ def size_pools(
         slots = max(1, min(wanted.slots, (room - for_pages) // slot_bytes))
     pages = min(wanted.pages, (room - slots * slot_bytes) // page_bytes)
     return Limits(slots, pages, min(wanted.max_model_len, pages * PAGE_TOKENS), wanted.step_tokens)
+
+
+def add_prefix_cache(
+    settings: EngineSettings, limits: Limits, defaults: Defaults, free_bytes: int, sizes: CacheSizes
+) -> Limits:
+    """Adds slots for snapshots, and then pages, out of the memory that running sequences do not need."""
+    needed_pages = limits.pages
+    may_resize_pages = not settings.kv_cache_tokens and not defaults.kv_cache_tokens
+    if may_resize_pages and not settings.max_model_len:
+        # Not all sequences will be as long as the model allows.
+        usual = max(limits.slots * pages_for(_USUAL_CONTEXT), pages_for(limits.max_model_len))
+        needed_pages = min(needed_pages, usual)
+    slot_bytes, page_bytes = sizes.slot_bytes, max(sizes.page_bytes, 1)
+    room = max(0, free_bytes - (limits.slots + 1) * slot_bytes - (needed_pages + 1) * page_bytes)
+    longest = pages_for(limits.max_model_len)
+    spare_bytes = slot_bytes + 4 * longest  # With its row of the page table.
+    wanted = min(defaults.sequences, _SPARE_SLOTS_A_SEQUENCE * limits.slots)
+    spare = min(wanted, room // spare_bytes) if slot_bytes else 0
+    pages = needed_pages
+    if may_resize_pages:
+        pages += min((room - spare * spare_bytes) // page_bytes, (limits.slots + wanted) * longest - pages)
+    return replace(
+        limits, slots=limits.slots + spare, most_running=limits.slots, pages=pages, prefix_cache=sizes
+    )
 
 
 def _advice(settings: EngineSettings) -> str:

@@ -55,6 +55,8 @@ class EngineLoop:
             self._send(Output(endings=[ending for ending in endings if ending]))
             for request_id in commands.cancellations:
                 scheduler.cancel(request_id)
+            if commands.reset_prefix_cache:
+                scheduler.cache.store.clear()
 
         self._tasks.put(apply)
 
@@ -71,5 +73,5 @@ class EngineLoop:
         return seconds
 
     def _send(self, output: Output) -> None:
-        if self._outbox and (output.tokens or output.endings):
+        if self._outbox and (output.tokens or output.endings or output.cached_tokens):
             self._outbox.put(output)

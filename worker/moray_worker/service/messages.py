@@ -24,6 +24,9 @@ def request_from(submission: replica_pb2.Submission) -> Request:
         generated=submission.generated[:],
         max_tokens=submission.max_tokens,
         stop_token_ids=submission.stop_token_ids[:],
+        cache_salt=submission.cache_salt,
+        skip_prefix_cache=submission.skip_prefix_cache,
+        snapshot_positions=submission.snapshot_positions[:],
         sampling=Sampling(
             temperature=sampling.temperature,
             top_k=sampling.top_k,
@@ -36,7 +39,7 @@ def request_from(submission: replica_pb2.Submission) -> Request:
 
 
 def update_from(output: Output) -> replica_pb2.Update:
-    update = replica_pb2.Update(ids=output.ids, tokens=output.tokens)
+    update = replica_pb2.Update(ids=output.ids, tokens=output.tokens, cached_tokens=output.cached_tokens)
     for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():
         update.logprobs.add(index=index, logprob=logprob, top_tokens=top_tokens, top_logprobs=top_logprobs)
     for ending in output.endings:
@@ -62,6 +65,7 @@ def describe(runner: Runner) -> replica_pb2.ReplicaInfo:
         mamba_ssm_cache_dtype=_name(options.state_dtype),
         kernels=runner.operations.choices(),
         weight_bytes=runner.model.weight_bytes,
+        prefix_cache_tokens=limits.prefix_cache_tokens,
     )
 
 

@@ -99,11 +99,15 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
             silent_seconds=[0, *(now - heard for heard in followers.last_heard.values())],
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            free_slots=scheduler.slots.free,
+            free_slots=scheduler.slots.available,
             total_slots=scheduler.slots.size,
-            free_pages=scheduler.pages.free,
+            free_pages=scheduler.pages.available,
             total_pages=scheduler.pages.size,
             preemptions=scheduler.preemptions,
+            prefix_cache_queries=scheduler.cache.queried_tokens,
+            prefix_cache_hits=scheduler.cache.found_tokens,
+            snapshots=len(scheduler.cache.store.on_device),
+            host_snapshots=len(scheduler.cache.store.host.starts),
         )
 
     def _abort_if_failed(self, context: grpc.ServicerContext) -> None:
