@@ -14,23 +14,45 @@ from moray_coordinator.errors import GenerationFailed
 from moray_protos import inference_pb2 as pb
 from moray_protos.inference_pb2_grpc import InferenceStub
 
+Figures = dict[str, float | None]
+
 
 @dataclass(frozen=True)
-class _Timing:
+class Timing:
+    sent: float
     first_token: float
     last_token: float
+    tokens: list[int]
+    cached_tokens: int
 
 
-async def measure_row(channel: grpc.aio.Channel, row: Row, vocab_size: int) -> dict[str, float | None]:
+async def measure_row(
+    channel: grpc.aio.Channel, row: Row, vocab_size: int, cache_salt: str | None = None
+) -> Figures:
+    """Sends all the row's requests at once. Without a salt they skip the prefix cache."""
+    if row.repeats == 1:
+        return await _run_once(channel, row, vocab_size, repr(row), cache_salt)
+    # Each run has its own prompts, so that none is served from the prefix cache.
+    seeds = [f"{row} {run}" for run in range(row.repeats + 1)]
+    _, *runs = [await _run_once(channel, row, vocab_size, seed, cache_salt) for seed in seeds]
+    series = {key: [figure for run in runs if (figure := run[key]) is not None] for key in runs[0]}
+    means = {key: round(statistics.mean(figures), 3) if figures else None for key, figures in series.items()}
+    return means | {"tok_s_stdev": round(statistics.stdev(series["tok_s"]), 1)}
+
+
+async def _run_once(
+    channel: grpc.aio.Channel, row: Row, vocab_size: int, seed: str, cache_salt: str | None
+) -> Figures:
     stub = InferenceStub(channel)
-    sampling = pb.Sampling(max_tokens=row.output_len, temperature=0, ignore_eos=True)
-    generator = random.Random(repr(row))
+    sampling = pb.Sampling(max_tokens=row.output_len, temperature=0, ignore_eos=True, cache_salt=cache_salt)
+    sampling.skip_prefix_cache = cache_salt is None
+    generator = random.Random(seed)
     prompts = (generator.choices(range(vocab_size), k=row.input_len) for _ in range(row.concurrency))
     requests = [pb.GenerateRequest(tokens=pb.TokenIds(ids=ids), sampling=sampling) for ids in prompts]
 
     start = time.perf_counter()
     with moray_errors():
-        timings = await asyncio.gather(*(_time_request(stub, request) for request in requests))
+        timings = await asyncio.gather(*(time_request(stub, request) for request in requests))
     seconds = max(timing.last_token for timing in timings) - start
 
     to_first = [timing.first_token - start for timing in timings]
@@ -40,24 +62,27 @@ async def measure_row(channel: grpc.aio.Channel, row: Row, vocab_size: int) -> d
     return {
         "tok_s": round(row.counted_tokens / seconds, 1),
         "seconds": round(seconds, 3),
-        "ttft_ms": _milliseconds(statistics.median(to_first)),
-        "ttft_max_ms": _milliseconds(max(to_first)),
-        "itl_ms": _milliseconds(statistics.median(between)) if between else None,
-        "itl_max_ms": _milliseconds(max(between)) if between else None,
+        "ttft_ms": milliseconds(statistics.median(to_first)),
+        "ttft_max_ms": milliseconds(max(to_first)),
+        "itl_ms": milliseconds(statistics.median(between)) if between else None,
+        "itl_max_ms": milliseconds(max(between)) if between else None,
     }
 
 
-async def _time_request(stub: InferenceStub, request: pb.GenerateRequest) -> _Timing:
-    tokens, first_token = 0, 0.0
+async def time_request(stub: InferenceStub, request: pb.GenerateRequest) -> Timing:
+    tokens: list[int] = []
+    sent, first_token, cached_tokens = time.perf_counter(), 0.0, 0
     call = stub.GenerateStream(request)
     while (response := await call.read()) is not grpc.aio.EOF:
         if not tokens:
             first_token = time.perf_counter()
-        tokens += len(response.token_ids)
-    if tokens != request.sampling.max_tokens:
-        raise GenerationFailed(f"a request gave {tokens} tokens instead of {request.sampling.max_tokens}")
-    return _Timing(first_token, time.perf_counter())
+        tokens += response.token_ids
+        if response.finish_reason:
+            cached_tokens = response.usage.cached_tokens
+    if len(tokens) != (wanted := request.sampling.max_tokens):
+        raise GenerationFailed(f"a request gave {len(tokens)} tokens instead of {wanted}")
+    return Timing(sent, first_token, time.perf_counter(), tokens, cached_tokens)
 
 
-def _milliseconds(seconds: float) -> float:
+def milliseconds(seconds: float) -> float:
     return round(1000 * seconds, 3)

@@ -19,6 +19,11 @@ _COLUMNS = {
     "ttft_ms": ("first ms", ",.1f"),
     "itl_ms": ("between ms", ",.3f"),
     "seconds": ("seconds", ",.2f"),
+    "reused_percent": ("reused %", ".1f"),
+    "uncached_ttft_ms": ("uncached", ",.1f"),
+    "uncached_tok_s": ("uncached", ",.1f"),
+    "times_sooner": ("x sooner", ".1f"),
+    "cost_percent": ("cost %", ".1f"),
 }
 
 
@@ -27,7 +32,7 @@ class Report:
         self._info = info
         self._commit = commit or _checkout_commit()
         self._as_json = as_json
-        self._has_heading = False
+        self._columns: list[str] = []
 
     def add(self, row: Row, figures: dict[str, Any]) -> None:
         info = self._info
@@ -37,10 +42,11 @@ class Report:
             print(json.dumps({**result, **setup, "commit": self._commit}), flush=True)
             return
         columns = {key: column for key, column in _COLUMNS.items() if key in result}
-        if not self._has_heading:
-            self._has_heading = True
+        if not self._columns:
             cards = f"{info.tensor_parallel_size} x {info.device}"
             print(f"{info.model} on {cards}, commit {self._commit or 'unknown'}")
+        if self._columns != list(columns):
+            self._columns = list(columns)
             _print_cells([heading for heading, _ in columns.values()])
         _print_cells(
             ["-" if result[key] is None else format(result[key], columns[key][1]) for key in columns]

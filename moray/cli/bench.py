@@ -10,7 +10,8 @@ from moray import AsyncClient, ModelInfo
 from moray._client import channel_options
 from moray.bench.load import measure_row
 from moray.bench.report import Report
-from moray.bench.rows import NAMED_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
+from moray.bench.reuse import REUSE_ROWS
+from moray.bench.rows import NAMED_ROWS, PROMPT_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
 from moray.cli.server_flags import (
     add_server_address_flag,
     add_server_flags,
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rows",
         "--concurrency",
         type=_row_names,
-        metavar="1,32,prefill,headline",
+        metavar=",".join(["1", "32", *NAMED_ROWS]),
         help="A number is that many requests at once. Default: the model family's standard rows.",
     )
     for flag, part in (("--input-len", "Prompt"), ("--output-len", "Output")):
@@ -84,9 +85,9 @@ async def run(arguments: argparse.Namespace) -> None:
 def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
     names = arguments.rows or standard_row_names(model_type)
     if arguments.at_context:
-        if "prefill" in (arguments.rows or []):
-            raise StartupError("--at-context times decode steps, so it cannot run the prefill row")
-        names = [name for name in names if name != "prefill"]
+        if refused := [name for name in arguments.rows or [] if name in (*PROMPT_ROWS, *REUSE_ROWS)]:
+            raise StartupError(f"--at-context times decode steps, so it cannot run the {refused[0]} row")
+        names = [name for name in names if name not in PROMPT_ROWS]
     return make_rows(names, arguments.input_len, arguments.output_len)
 
 
@@ -110,7 +111,7 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
             channel, Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)), info.vocab_size
         )
         for row in rows:
-            figures = await measure_row(channel, row, info.vocab_size)
+            figures = await REUSE_ROWS.get(row.name, measure_row)(channel, row, info.vocab_size)
             report.add(row, {"input_len": row.input_len, "output_len": row.output_len, **figures})
 
 

@@ -17,6 +17,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     top: list = field(default_factory=list)
     ending: object = None
+    cached_tokens: int = 0
 
 
 def random_prompt(length, vocab_size=323):
@@ -47,6 +48,8 @@ def generate(engine, requests, before_step=lambda: None):
         for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():
             replies[output.ids[index]].logprobs.append(logprob)
             replies[output.ids[index]].top.append(dict(zip(top_tokens, top_logprobs, strict=True)))
+        for request_id, count in output.cached_tokens.items():
+            replies[request_id].cached_tokens = count
         for ending in output.endings:
             replies[ending.id].ending = ending
     return list(replies.values())

@@ -84,6 +84,7 @@ class Stream:
         self._commands = queue.SimpleQueue()
         self._updates = stub.Exchange(iter(self._commands.get, None), timeout=DEADLINE)
         self.tokens, self.logprobs, self.endings = defaultdict(list), defaultdict(list), {}
+        self.cached_tokens = defaultdict(int)
         self.heartbeat = None
 
     def __enter__(self):
@@ -104,6 +105,7 @@ class Stream:
                 self.tokens[request_id].append(token)
             for entry in update.logprobs:
                 self.logprobs[update.ids[entry.index]].append(entry.logprob)
+            self.cached_tokens.update(update.cached_tokens)
             self.endings.update((ending.id, ending) for ending in update.endings)
             if update.HasField("heartbeat"):
                 self.heartbeat = update.heartbeat
