@@ -1,6 +1,7 @@
 """Every setting of a server, read from flags, `MORAY_*` variables and a file, in that order."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -56,7 +57,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Serve
         problem = error.errors()[0]
     name = str(problem["loc"][0])
     if problem["type"] == "missing":
-        raise StartupError("name a model: a checkpoint folder or a Hugging Face name")
+        raise StartupError("name a model: a checkpoint folder, a GGUF file or a Hugging Face name")
     if name in flags:
         source = flag_of(name)
     elif name in from_environment:
@@ -69,8 +70,11 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Serve
 def _read_config(path: Path) -> dict[str, Any]:
     """Reads YAML, and so JSON too. Keys are flag names, with dashes or underscores."""
     try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        raw = path.read_bytes()
+        # YAML refuses a tab at the end of a line. JSON's detection knows every byte-order mark.
+        lines = raw.decode(json.detect_encoding(raw)).split("\n")
+        content = yaml.safe_load("\n".join(map(str.rstrip, lines)))
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if content is None:
         return {}

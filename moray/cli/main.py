@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import difflib
 import os
 import signal
 import sys
@@ -11,19 +12,38 @@ from typing import Any, NoReturn
 import uvloop
 
 from moray import MorayError, __version__
-from moray.cli import bench, chat, generate, kernels, serve
+from moray.cli import bench, chat, generate, kernels, plan, serve, verify
+from moray.cli.environment import load_environment
 from moray_coordinator.errors import RequestError
 from moray_worker.errors import StartupError
 
 # Each has HELP, add_arguments(parser) and `async run(arguments)`.
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "bench": bench, "kernels": kernels}
+_COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "chat": chat,
+    "bench": bench,
+    "plan": plan,
+    "verify": verify,
+    "kernels": kernels,
+}
 
 # Moray forks only to run another program, where these libraries' fork handlers just warn or hang.
 _ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
 
 
+class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A subcommand refuses a misspelt flag itself, since only it knows the right ones."""
+        arguments, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            for nearest in difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7):
+                self.exit(2, f"moray: error: unknown flag {flag}; did you mean {nearest}?\n")
+        return arguments, unknown
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="moray", description="An inference server for hybrid Mamba-2 and mixture-of-experts models."
     )
     parser.add_argument("--version", action="version", version=f"moray {__version__}")
@@ -40,6 +60,7 @@ def main() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
+        load_environment()
         uvloop.run(_run_until_signal(_COMMANDS[arguments.command].run(arguments)))
     except (StartupError, RequestError, MorayError) as error:
         sys.exit(f"moray: error: {error}")

@@ -37,12 +37,14 @@ _REAL = {
     "gpt_oss": "gpt-oss-20b",
     "nemotron_h": "nemotron-3-nano-30b-a3b-nvfp4",
     "falcon_h1": "falcon-h1-7b-instruct",
+    "granitemoehybrid": "granite-4.0-h-tiny",
 }
 _TWO_LAYERS_OF_EACH_KIND = {
     "llama": {"num_hidden_layers": 2},
     "gpt_oss": {"num_hidden_layers": 2},
     "nemotron_h": {"hybrid_override_pattern": "MEM*E*"},
     "falcon_h1": {"num_hidden_layers": 2},
+    "granitemoehybrid": {"num_hidden_layers": 3},
 }
 _TINY_COMMON = {"vocab_size": 323, "hidden_size": 128, "head_dim": 64, "max_position_embeddings": 4096}
 _TINY = {
@@ -84,6 +86,19 @@ _TINY = {
         "attention_in_multiplier": 0.8,
         "ssm_multipliers": [0.35, 0.25, 0.18, 0.5, 0.4],
     },
+    "granitemoehybrid": {
+        "hidden_size": 256,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "mamba_n_heads": 16,
+        "mamba_d_head": 32,
+        "mamba_d_state": 64,
+        "mamba_chunk_size": 32,
+        "intermediate_size": 80,
+        "shared_intermediate_size": 160,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+    },
 }
 
 # Each name's model type and quantisation.
@@ -96,6 +111,7 @@ VARIANTS = {
     "nemotron-h": ("nemotron_h", "nvfp4"),
     "nemotron-h-bf16": ("nemotron_h", None),
     "falcon-h1": ("falcon_h1", None),
+    "granite": ("granitemoehybrid", None),
 }
 FAMILIES = ("llama", "gpt-oss", "nemotron-h", "falcon-h1")
 
@@ -158,6 +174,8 @@ def _config(model_type, real_widths, overrides):
         config["num_hidden_layers"] = len(config["hybrid_override_pattern"])
     elif model_type == "falcon_h1":
         config["mamba_d_ssm"] = config["mamba_n_heads"] * config["mamba_d_head"]
+    elif model_type == "granitemoehybrid":
+        config["layer_types"] = [("mamba", "attention")[i % 2] for i in range(config["num_hidden_layers"])]
     return config
 
 

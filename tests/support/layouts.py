@@ -171,3 +171,34 @@ def falcon_h1(tensors, config):
         _attention(tensors, config, f"{layer}.self_attn", gain("key"), gain("attention_out"))
         _mamba(tensors, config, f"{layer}.mamba", *mamba_shape, 3 * gain("ssm_in"), gain("ssm_out"))
         _mlp(tensors, config, f"{layer}.feed_forward", config["intermediate_size"], *mlp_gains)
+
+
+def granitemoehybrid(tensors, config):
+    hidden, experts, out_gain = (
+        config["hidden_size"],
+        config["num_local_experts"],
+        1 / config["residual_multiplier"],
+    )
+    embedding_gain = 1 / config["embedding_multiplier"]
+    _ends(tensors, config, "model.embed_tokens", "model.norm", embedding_gain, config["logits_scaling"])
+    mamba_shape = (
+        config["mamba_n_heads"],
+        config["mamba_d_head"],
+        config["mamba_n_groups"] * config["mamba_d_state"],
+    )
+    for index, kind in enumerate(config["layer_types"]):
+        layer = f"model.layers.{index}"
+        tensors.norm(f"{layer}.input_layernorm", hidden)
+        tensors.norm(f"{layer}.post_attention_layernorm", hidden)
+        if kind == "mamba":
+            _mamba(tensors, config, f"{layer}.mamba", *mamba_shape, out_gain=out_gain)
+        else:
+            heads = config | {"head_dim": hidden // config["num_attention_heads"]}
+            _attention(tensors, heads, f"{layer}.self_attn", key_gain=8.0, out_gain=out_gain)
+        mlps = [("shared_mlp", (), config["shared_intermediate_size"])]
+        if experts:
+            tensors.linear(f"{layer}.block_sparse_moe.router.layer", experts, hidden)
+            mlps.append(("block_sparse_moe", (experts,), config["intermediate_size"]))
+        for module, stack, width in mlps:
+            tensors.matrix(f"{layer}.{module}.input_linear.weight", (*stack, 2 * width, hidden))
+            tensors.matrix(f"{layer}.{module}.output_linear.weight", (*stack, hidden, width), out_gain)

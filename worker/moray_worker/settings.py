@@ -6,19 +6,24 @@ from pydantic import BaseModel, ConfigDict, Field
 
 MAX_TOP_LOGPROBS = 20
 
+WeightFormatFlag = Literal[
+    "mxfp4", "modelopt", "modelopt_fp4", "fp8", "compressed-tensors", "gguf", "q4_0", "q4_k", "q8_0"
+]
+
 
 class EngineSettings(BaseModel):
     """How to load and run one model. `None` leaves a value to the engine."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: str = Field(min_length=1, description="A checkpoint folder or a Hugging Face name.")
-    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+    model: str = Field(min_length=1, description="A checkpoint folder, a GGUF file or a Hugging Face name.")
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = Field(
         default="auto", description="`dummy` makes random weights, and needs only the config."
     )
-    quantization: Literal["mxfp4", "modelopt", "modelopt_fp4"] | None = Field(
+    quantization: WeightFormatFlag | None = Field(
         default=None,
-        description="The weight format to expect. It is read from the checkpoint; a mismatch is refused.",
+        description="The weight format to expect. It is read from the checkpoint; a mismatch is refused. "
+        "Dummy weights of a plain model are made in `fp8`, `q4_0`, `q4_k` or `q8_0` if asked.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="`auto` uses GPUs if there are any."

@@ -28,12 +28,12 @@ def test_importing_loads_no_torch():
 def test_real_stop_ids_and_quantisation():
     gpt_oss = open_checkpoint(REAL_CONFIGS / "gpt-oss-20b", weights=False)
     assert gpt_oss.stop_token_ids == (200002, 199999, 200012)
-    assert gpt_oss.quantization.method_of("model.layers.3.mlp.experts.down_proj") == "mxfp4"
-    assert gpt_oss.quantization.method_of("model.layers.3.self_attn.q_proj") is None
+    assert gpt_oss.quantization.scheme_of("model.layers.3.mlp.experts.down_proj") == "mxfp4"
+    assert gpt_oss.quantization.scheme_of("model.layers.3.self_attn.q_proj") is None
     nemotron = open_checkpoint(REAL_CONFIGS / "nemotron-3-nano-30b-a3b-nvfp4", weights=False)
     assert (nemotron.stop_token_ids, nemotron.quantization.kv_cache) == ((2, 11), "fp8")
-    assert nemotron.quantization.method_of("backbone.layers.4.mixer.in_proj") is None
-    assert nemotron.quantization.method_of("backbone.layers.44.mixer.in_proj") == "nvfp4"
+    assert nemotron.quantization.scheme_of("backbone.layers.4.mixer.in_proj") is None
+    assert nemotron.quantization.scheme_of("backbone.layers.44.mixer.in_proj") == "nvfp4"
 
 
 def test_falcon_stops_at_the_end_of_a_turn_though_its_configs_do_not_say_so(tmp_path):
@@ -80,7 +80,7 @@ def test_a_config_that_is_not_understood_is_refused(tmp_path, name, fields, mess
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
 def test_any_value_in_any_field_is_accepted_or_refused_in_one_line(tmp_path, name):
     folder = write_checkpoint(tmp_path, name)
     config = json.loads((folder / "config.json").read_text())

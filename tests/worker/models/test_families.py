@@ -51,6 +51,9 @@ def test_matches_transformers_on_1_2_and_4_ranks(tmp_path, name):
         ("falcon-h1", {"mamba_rms_norm": False}),
         ("falcon-h1", {"mamba_n_groups": 2, "mlp_bias": True}),
         ("falcon-h1", {"tie_word_embeddings": True}),
+        ("granite", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+        ("granite", {"position_embedding_type": "rope", "shared_intermediate_size": 112}),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
     ],
     ids=str,
 )
@@ -97,7 +100,7 @@ def test_a_quantised_llama_stays_near_its_original(tmp_path, method):
     assert 0.01 < (after - before).norm() / before.norm() < 0.5
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
 def test_a_checkpoint_saved_again_by_transformers(tmp_path, name):
     oracle = Oracle(write_checkpoint(tmp_path / "published", name))
     oracle.model.save_pretrained(tmp_path / "saved")

@@ -33,7 +33,7 @@ def test_dummy_weights_are_the_same_at_any_size(tmp_path, name):
     torch.testing.assert_close(divided, alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
 def test_dummy_logits_stay_sensible_through_52_layers(tmp_path, name):
     pattern = real_config("nemotron-3-nano-30b-a3b-nvfp4")["hybrid_override_pattern"]
     folder = config_only(tmp_path, name, num_hidden_layers=52, hybrid_override_pattern=pattern)
@@ -117,14 +117,10 @@ def test_a_damaged_shard_is_named(tmp_path, damage, word):
     assert_refused_before_reading(folder, SHARD, word)
 
 
-@pytest.mark.parametrize(
-    ("name", "excluded", "word"),
-    [("nemotron-h", EXPERT, "up_proj.weight"), ("llama-nvfp4", "*.gate_proj", "gate_proj.weight")],
-)
-def test_matrices_that_become_one_must_share_a_format(tmp_path, name, excluded, word):
-    folder = write_checkpoint(tmp_path, name)
-    declare_quantization(folder, "nvfp4", ["lm_head", excluded])
-    assert_refused_before_reading(folder, word, "quantised alike")
+def test_the_experts_of_a_layer_must_share_a_format(tmp_path):
+    folder = write_checkpoint(tmp_path, "nemotron-h")
+    declare_quantization(folder, "nvfp4", ["lm_head", EXPERT])
+    assert_refused_before_reading(folder, "up_proj.weight", "quantised alike")
 
 
 def test_a_stored_head_is_used_even_if_the_config_ties_it(tmp_path):

@@ -36,6 +36,7 @@ def stored_bytes(shard):
         (NEMOTRON, 24_147, 19_339_781_632),
         ("falcon-h1-7b-instruct", 751, 2 * 7_585_654_880),
         ("falcon-h1-0.5b-instruct", 3 + 36 * 16, 2 * 521_411_104),
+        ("granite-4.0-h-tiny", 2 + 40 * 7 + 36 * 8 + 4 * 4, 2 * 6_939_037_248),
     ],
 )
 def test_tensor_counts_and_byte_totals(name, tensors, total):
@@ -44,10 +45,14 @@ def test_tensor_counts_and_byte_totals(name, tensors, total):
 
 
 @pytest.mark.parametrize("name", SERVED)
-def test_ranks_together_hold_little_more_than_the_files(name):
+def test_ranks_together_read_and_hold_little_more_than_the_files(name):
     total = sum(stored_bytes(*plan(name)).values())
     for size in 1, 2, 4:
-        assert 0.999 < sum(shard.weight_bytes(torch.bfloat16) for shard in plan(name, size)) / total < 1.05
+        shards = plan(name, size)
+        read = sum(each.elements * each.dtype.itemsize for shard in shards for each in shard.reads())
+        assert 0.999 < read / total < 1.05
+        # The worst padding is that of Nemotron's 464 expert columns a rank, to 512.
+        assert 0.999 < sum(shard.weight_bytes(torch.bfloat16) for shard in shards) / read < 512 / 464
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,7 @@ def test_ranks_together_hold_little_more_than_the_files(name):
         ("gpt-oss-20b", 24_576, 3.15),
         (NEMOTRON, 6_144, 48.2 + 0.85),
         ("falcon-h1-7b-instruct", 45_056, 139.35),
+        ("granite-4.0-h-tiny", 8_192, 56.6 + 0.72),
     ],
 )
 def test_cache_bytes(name, kv_bytes, slot_megabytes):

@@ -2,6 +2,8 @@
 
 import glob
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
@@ -25,15 +27,26 @@ METADATA_FILES = (
 
 def download(repository: str, files: tuple[str, ...], commit: str | None = None) -> Path:
     """Bring those of `files` that the repository has into the Hub's cache, and return their folder."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     if not sys.stderr.isatty():
         disable_progress_bars()  # Bars would break up the JSON log.
     _log.info("fetching model files", model=repository, files=len(files))
-    try:
+    with hub_errors(repository):
         patterns = [glob.escape(name) for name in files]
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+
+
+@contextmanager
+def hub_errors(repository: str) -> Iterator[None]:
+    """Turn whatever the Hub's client raises into one line."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except StartupError:
+        raise
     except errors.GatedRepoError:
         raise StartupError(
             f"{repository} is gated: accept its terms on Hugging Face, then set HF_TOKEN"

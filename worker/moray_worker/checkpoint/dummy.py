@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from moray_worker.checkpoint.source import Read, Source
+from moray_worker.checkpoint.source import Read, Records, Source
 
 
 class DummySource(Source):
@@ -23,8 +23,14 @@ class DummySource(Source):
         whole = torch.empty((*read.stack, *read.shape), dtype=read.dtype, device=device)
         if isinstance(read.dummy, range):
             whole.view(torch.uint8).random_(read.dummy.start, read.dummy.stop, generator=generator)
+        elif isinstance(read.dummy, Records):
+            halves = whole.random_(generator=generator).view(torch.float16)
+            signs = torch.empty_like(halves[..., 0]).bernoulli_(generator=generator) * 2 - 1
+            for start, value in read.dummy.halves:
+                halves[..., start // 2] = signs * value
         else:
-            whole.normal_(read.dummy.mean, read.dummy.std, generator=generator)
+            drawn = torch.empty_like(whole, dtype=torch.bfloat16) if whole.element_size() == 1 else whole
+            whole = drawn.normal_(read.dummy.mean, read.dummy.std, generator=generator).to(read.dtype)
         if whole.shape == read.result_shape:
             return whole
         every_expert = (slice(None),) * len(read.stack)

@@ -1,20 +1,53 @@
-"""How each weight format stores a matrix as tensors, whatever file holds them."""
+"""A slice of a published matrix, and what a weight format must say for it to be loaded."""
 
 import math
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
-from moray_worker.checkpoint.source import Normal, Read
+from moray_worker.checkpoint.source import Dummy, Normal, Read
 from moray_worker.errors import StartupError
 from moray_worker.layers.spec import EXPERT, Linear
 
-_ANY_CODES = range(256)
-_RANDOM_CODE_RMS = 2.93
-_E4M3_ONE_TO_TWO = range(56, 65)
+
+class Storage(NamedTuple):
+    """The kind of `Weights` that an encoding gives. Only matrices of one kind can be joined."""
+
+    format: WeightFormat
+    block: int = 1
+    """How many inputs share a scale; 1 if there are no block scales."""
+    offsets: bool = False
+
+    @property
+    def column_unit(self) -> int:
+        """Columns can be cut only at multiples of this."""
+        return 1 if self.block == 1 else self.format.block
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Matrices that may each have their own scale for a row cannot be put side by side."""
+        return self.format in (WeightFormat.MXFP4, WeightFormat.NVFP4, WeightFormat.FP8)
+
+
+class Encoding(ABC):
+    """How one weight format stores a matrix as tensors, whatever file holds them."""
+
+    @property
+    @abstractmethod
+    def storage(self) -> Storage: ...
+
+    @abstractmethod
+    def reads(self, cut: "Cut") -> dict[str, Read]:
+        """What to read, under names of the encoding's own."""
+
+    @abstractmethod
+    def weights(self, cut: "Cut", tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
+        """Make `Weights` of what `reads` gave, with the multiplier folded in. May overwrite the tensors."""
 
 
 @dataclass(frozen=True)
@@ -22,107 +55,71 @@ class Cut:
     """Some rows and columns of a published matrix, or of every expert's."""
 
     linear: Linear
-    format: WeightFormat
+    encoding: Encoding
     shape: tuple[int, int]
     rows: range
     columns: range
     experts: int | None = None
 
     def __post_init__(self) -> None:
-        block = self.format.block
-        if any(edge % block for edge in (self.columns.start, self.columns.stop, self.shape[1])):
+        unit = self.storage.column_unit
+        if any(edge % unit for edge in (self.columns.start, self.columns.stop, self.shape[1])):
             raise StartupError(
                 f"columns {self.columns.start} to {self.columns.stop} of {self.linear.weight} would split a "
-                f"{self.format.value} block of {block}; use another --tensor-parallel-size"
+                f"{self.storage.format.value} block of {unit}; use another --tensor-parallel-size"
             )
 
+    @property
+    def storage(self) -> Storage:
+        return self.encoding.storage
+
+    @property
+    def cuts(self) -> list["Cut"]:
+        return [self]
+
+    @property
+    def result_shape(self) -> tuple[int, int, int]:
+        """Matrices, rows and depth."""
+        return self.experts or 1, len(self.rows), len(self.columns)
+
+    @property
+    def dummy_std(self) -> float:
+        """The size of weight with which a product keeps the size of its input."""
+        return 1 / math.sqrt(self.shape[1]) / self.linear.multiplier
+
     def reads(self) -> dict[str, Read]:
-        """What to read for each field of `Weights`."""
-        reads = _LAYOUTS[self.format](self)
-        if self.linear.bias:
+        reads = self.encoding.reads(self)
+        if bias := self.linear.bias:
             dummy = Normal(0, 0.02 / self.linear.multiplier)
-            reads["bias"] = _read(self, self.linear.bias, self.shape[:1], torch.bfloat16, (self.rows,), dummy)
+            reads["bias"] = self._read(bias, self.shape[:1], torch.bfloat16, (self.rows,), dummy)
         return reads
 
     def weights(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
-        """Make `Weights` of what `reads` gave, with the multiplier folded in. May overwrite the tensors."""
-        multiplier = self.linear.multiplier
-        bias = tensors["bias"].float() * multiplier if "bias" in tensors else None
-        values = tensors["values"]
-        if self.format is WeightFormat.DENSE:
-            if multiplier != 1:
-                # This multiplies in float32 and rounds once, without a float32 copy of a 16-bit matrix.
-                values = values.to(torch.promote_types(values.dtype, dtype)).mul_(multiplier)
-            values = values.mT if self.linear.transposed else values
-            return Weights(self.format, values.to(dtype).contiguous(), bias=bias)
-        scales = tensors["scales"].view(torch.uint8)
-        weights = Weights(self.format, values.view(*scales.shape[:-1], -1), scales, bias=bias)
-        if "row_scales" not in tensors and multiplier == 1:
+        weights = self.encoding.weights(self, tensors, dtype)
+        if "bias" not in tensors:
             return weights
-        row_scales = torch.full(scales.shape[:-1], multiplier, device=scales.device)
-        if "row_scales" in tensors:
-            row_scales *= tensors["row_scales"][..., None]
-        return replace(weights, row_scales=row_scales)
+        multiplier = self.linear.multiplier * self.linear.bias_multiplier
+        return replace(weights, bias=tensors["bias"].float() * multiplier)
+
+    def column_groups(self, size: int) -> range:
+        """The groups of `size` columns that this cut touches."""
+        return range(self.columns.start // size, -(-self.columns.stop // size))
+
+    def read(
+        self, suffix: str, shape: tuple[int, ...], dtype: torch.dtype, index: tuple[range, ...], dummy: Dummy
+    ) -> Read:
+        """Of the tensor whose name is the weight's with `suffix`. `shape` and `index` are one expert's."""
+        return self._read(self.linear.weight + suffix, shape, dtype, index, dummy)
+
+    def _read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, index: tuple[range, ...], dummy: Dummy
+    ) -> Read:
+        if self.experts is not None and EXPERT not in name:
+            shape, index = (self.experts, *shape), (range(self.experts), *index)
+        return Read(tensor_names(name, self.experts), shape, dtype, index, dummy)
 
 
 def tensor_names(name: str, experts: int | None) -> str | tuple[str, ...]:
     if experts is None or EXPERT not in name:
         return name
     return tuple(name.replace(EXPERT, str(expert)) for expert in range(experts))
-
-
-def _read(
-    cut: Cut,
-    name: str,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    index: tuple[range, ...],
-    dummy: Normal | range,
-) -> Read:
-    if cut.experts is not None and EXPERT not in name:
-        shape, index = (cut.experts, *shape), (range(cut.experts), *index)
-    return Read(tensor_names(name, cut.experts), shape, dtype, index, dummy)
-
-
-def _grouped(
-    cut: Cut, suffix: str, group: int, dtype: torch.dtype, dummy: range, inner: tuple[int, ...] = ()
-) -> Read:
-    """A tensor with one entry for each `group` of columns."""
-    shape = (cut.shape[0], cut.shape[1] // group, *inner)
-    columns = range(cut.columns.start // group, cut.columns.stop // group)
-    return _read(cut, cut.linear.weight + suffix, shape, dtype, (cut.rows, columns), dummy)
-
-
-def _dummy_std(cut: Cut) -> float:
-    """The size of weight with which a product keeps the size of its input."""
-    return 1 / math.sqrt(cut.shape[1]) / cut.linear.multiplier
-
-
-def _dense(cut: Cut) -> dict[str, Read]:
-    order = -1 if cut.linear.transposed else 1
-    shape, index = cut.shape[::order], (cut.rows, cut.columns)[::order]
-    return {"values": _read(cut, cut.linear.weight, shape, torch.bfloat16, index, Normal(0, _dummy_std(cut)))}
-
-
-def _mxfp4(cut: Cut) -> dict[str, Read]:
-    exponent = 127 + math.floor(math.log2(_dummy_std(cut) / _RANDOM_CODE_RMS))
-    return {
-        "values": _grouped(cut, "_blocks", 32, torch.uint8, _ANY_CODES, inner=(16,)),
-        "scales": _grouped(cut, "_scales", 32, torch.uint8, range(exponent, exponent + 2)),
-    }
-
-
-def _nvfp4(cut: Cut) -> dict[str, Read]:
-    global_scale = Normal(_dummy_std(cut) / _RANDOM_CODE_RMS / 1.5, 0)
-    return {
-        "values": _grouped(cut, "", 2, torch.uint8, _ANY_CODES),
-        "scales": _grouped(cut, "_scale", 16, torch.float8_e4m3fn, _E4M3_ONE_TO_TWO),
-        "row_scales": _read(cut, f"{cut.linear.weight}_scale_2", (), torch.float32, (), global_scale),
-    }
-
-
-_LAYOUTS: dict[WeightFormat, Callable[[Cut], dict[str, Read]]] = {
-    WeightFormat.DENSE: _dense,
-    WeightFormat.MXFP4: _mxfp4,
-    WeightFormat.NVFP4: _nvfp4,
-}

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from moray_kernels import WeightFormat, Weights
-from moray_worker.checkpoint.formats import Cut
+from moray_kernels import Weights
+from moray_worker.checkpoint.formats import Cut, Storage
 from moray_worker.errors import StartupError
 
 _Way = Literal["rows", "interleaved", "columns", "experts"]
@@ -16,10 +16,10 @@ _Way = Literal["rows", "interleaved", "columns", "experts"]
 
 @dataclass(frozen=True)
 class Join:
-    """Matrices of one format, as one.
+    """Matrices of one kind, as one.
 
-    `rows` puts them one below another, `interleaved` takes a row of each in turn, `columns` puts plain ones
-    side by side, and `experts` makes one stack.
+    `rows` puts them one below another, `interleaved` takes a row of each in turn, `columns` puts ones
+    without row scales side by side, and `experts` makes one stack.
     """
 
     way: _Way
@@ -28,30 +28,39 @@ class Join:
     """Rows of zeros at the end, when joining by `rows`."""
 
     def __post_init__(self) -> None:
-        if any(part.format is not self.format for part in self.parts):
+        if any(part.storage != self.storage for part in self.parts):
             names = " and ".join(cut.linear.weight for cut in self.cuts)
             raise StartupError(f"{names} must be quantised alike")
 
     @property
-    def format(self) -> WeightFormat:
-        return self.parts[0].format
+    def storage(self) -> Storage:
+        return self.parts[0].storage
 
     @property
     def cuts(self) -> list[Cut]:
-        return [cut for part in self.parts for cut in (part.cuts if isinstance(part, Join) else [part])]
+        return [cut for part in self.parts for cut in part.cuts]
+
+    @property
+    def result_shape(self) -> tuple[int, int, int]:
+        """Matrices, rows and depth."""
+        joined = {"experts": 0, "columns": 2}.get(self.way, 1)
+        shape = list(self.parts[0].result_shape)
+        shape[joined] = sum(part.result_shape[joined] for part in self.parts) + self.padding
+        return shape[0], shape[1], shape[2]
 
     def weights(self, parts: Sequence[Weights]) -> Weights:
         if len(parts) == 1 and not self.padding:
             return parts[0]
         values = self._join([part.values for part in parts])
-        scales = None
-        if self.format is not WeightFormat.DENSE:
-            scales = self._join([part.scales for part in parts if part.scales is not None])
+        scales = self._join_blocks([part.scales for part in parts])
+        offsets = self._join_blocks([part.offsets for part in parts])
         row_scales = self._join_vectors(parts, [part.row_scales for part in parts], absent=1.0)
         bias = self._join_vectors(parts, [part.bias for part in parts], absent=0.0)
-        return Weights(self.format, values, scales, row_scales, bias)
+        return Weights(self.storage.format, values, scales, row_scales, bias, offsets)
 
     def _join(self, matrices: list[Tensor]) -> Tensor:
+        if matrices[0].dtype == torch.float8_e4m3fn:  # Few of torch's operations take it.
+            return self._join([matrix.view(torch.uint8) for matrix in matrices]).view(torch.float8_e4m3fn)
         if self.way == "columns":
             return torch.cat(matrices, dim=-1)
         if self.way == "interleaved":
@@ -59,6 +68,11 @@ class Join:
         if self.way == "experts":
             return torch.cat([matrix.view(-1, *matrix.shape[-2:]) for matrix in matrices])
         return torch.cat([*matrices, matrices[0].new_zeros(self.padding, matrices[0].shape[-1])])
+
+    def _join_blocks(self, tensors: list[Tensor | None]) -> Tensor | None:
+        """Join what has one number for each block. All the parts have it, or none."""
+        present = [tensor for tensor in tensors if tensor is not None]
+        return self._join(present) if present else None
 
     def _join_vectors(
         self, parts: Sequence[Weights], vectors: list[Tensor | None], absent: float

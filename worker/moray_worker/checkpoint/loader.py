@@ -10,6 +10,7 @@ from moray_kernels import Matrix, Operations, Weights
 from moray_worker.checkpoint.formats import Cut
 from moray_worker.checkpoint.joins import Join
 from moray_worker.checkpoint.source import Read, Source
+from moray_worker.checkpoint.table import Table
 
 
 class Loader:
@@ -27,16 +28,15 @@ class Loader:
         return vector
 
     def matrix(self, plan: Cut | Join) -> Matrix:
-        weights = self._weights(plan)
+        weights = self.weights(plan)
         _release_temporaries()
         matrix = self.operations.prepare(weights)
         del weights
         _release_temporaries()
         return self._counted(matrix)
 
-    def table(self, plan: Cut | Join) -> Tensor:
-        """A plain matrix, as a tensor whose rows can be looked up."""
-        table = self._weights(plan).values
+    def table(self, plan: Cut | Join) -> Table:
+        table = Table(self.weights(plan), self.operations.options.dtype)
         _release_temporaries()
         self.loaded_bytes += table.nbytes
         return table
@@ -45,15 +45,16 @@ class Loader:
         values = self._read(weight)
         return self._counted(self.operations.prepare_router(values, self._read(bias) if bias else None))
 
+    def weights(self, plan: Cut | Join) -> Weights:
+        """On the device, but neither prepared nor counted."""
+        if isinstance(plan, Join):
+            return plan.weights([self.weights(part) for part in plan.parts])
+        tensors = {field: self._read(read) for field, read in plan.reads().items()}
+        return plan.weights(tensors, self.operations.options.dtype)
+
     def _counted(self, matrix: Matrix) -> Matrix:
         self.loaded_bytes += matrix.nbytes
         return matrix
-
-    def _weights(self, plan: Cut | Join) -> Weights:
-        if isinstance(plan, Join):
-            return plan.weights([self._weights(part) for part in plan.parts])
-        tensors = {field: self._read(read) for field, read in plan.reads().items()}
-        return plan.weights(tensors, self.operations.options.dtype)
 
     def _read(self, read: Read) -> Tensor:
         return self._source.read(read, self.operations.device)
@@ -64,14 +65,20 @@ def _release_temporaries() -> None:
     torch.cuda.empty_cache()  # It does nothing without a GPU.
 
 
-def reads_in(plan: object) -> Iterator[Read]:
-    """Every read anywhere in a tree of dataclasses and tuples."""
-    if isinstance(plan, Read):
+def parts_in(plan: object) -> Iterator[Read | Cut | Join]:
+    """Every vector and matrix anywhere in a tree of dataclasses and tuples."""
+    if isinstance(plan, Read | Cut | Join):
         yield plan
-    elif isinstance(plan, Cut):
-        yield from plan.reads().values()
     elif isinstance(plan, tuple):
         for item in plan:
-            yield from reads_in(item)
+            yield from parts_in(item)
     elif is_dataclass(plan):
-        yield from reads_in(tuple(getattr(plan, field.name) for field in fields(plan)))
+        yield from parts_in(tuple(getattr(plan, field.name) for field in fields(plan)))
+
+
+def reads_in(plan: object) -> Iterator[Read]:
+    for part in parts_in(plan):
+        if isinstance(part, Read):
+            yield part
+        else:
+            yield from (read for cut in part.cuts for read in cut.reads().values())

@@ -1,12 +1,16 @@
 """Find a model and read everything about it but its weights. Loads no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from moray_worker.checkpoint.config import Config, read_json
 from moray_worker.checkpoint.download import METADATA_FILES, download
-from moray_worker.checkpoint.quantization import Quantization, read_quantization
+from moray_worker.checkpoint.gguf.files import Gguf, read_gguf
+from moray_worker.checkpoint.gguf.hub import open_hub_gguf
+from moray_worker.checkpoint.gguf.tokenizer import tokenizer_definition
+from moray_worker.checkpoint.gguf.translation import config_of, generation_config_of
+from moray_worker.checkpoint.quantization import Quantization, gguf_quantization, read_quantization
 from moray_worker.errors import StartupError
 from moray_worker.layers.spec import ModelSpec
 from moray_worker.models.families import describe
@@ -20,7 +24,8 @@ _END_OF_TURN = {"falcon_h1": "<|im_end|>"}
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    location: str
+    """What another process opens: a folder or GGUF file, or the Hub's name for a file that is still there."""
     config: Config
     spec: ModelSpec
     quantization: Quantization
@@ -30,21 +35,53 @@ class Checkpoint:
     vocab_size: int
     max_positions: int
     stop_token_ids: tuple[int, ...]
+    gguf: Gguf | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Of a model that is not GGUF."""
+        return Path(self.location)
+
+    def tokenizer_definition(self) -> str | None:
+        """The text of a tokenizer.json, if the model has a tokenizer."""
+        if self.gguf:
+            return tokenizer_definition(self.gguf.fields)
+        path = self.folder / "tokenizer.json"
+        try:
+            return path.read_text(encoding="utf-8-sig") if path.exists() else None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+
+    def under_flags(self, load_format: str, quantization: str | None) -> "Checkpoint":
+        """The model as --load-format and --quantization make it. They must not contradict the files."""
+        if load_format == ("safetensors" if self.gguf else "gguf"):
+            raise StartupError(f"--load-format {load_format} does not match {self.location}; leave it out")
+        chosen = self.quantization.under_flag(quantization, self.spec, dummy=load_format == "dummy")
+        return replace(self, quantization=chosen)
 
 
 def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
-    """Read a folder, or a Hugging Face model after downloading what is needed of it.
+    """Read a folder or a GGUF file, or a Hugging Face model after downloading what is needed of it.
 
-    With `weights=False` the weight files are neither fetched nor looked for.
+    With `weights=False` the weight files are neither fetched nor looked for; of GGUF, only headers are read.
     """
     folder = Path(model).expanduser()
     if folder.is_file():
-        raise StartupError(f"{model} is a file; name the folder that holds config.json")
+        # Not resolved: the parts of a split file lie beside the Hub cache's links, not beside its blobs.
+        return _from_gguf(read_gguf(str(folder.absolute())), str(folder.absolute()))
     is_local = folder.is_dir()
     if not is_local:
         if isinstance(model, Path) or model.startswith(("/", ".", "~")):
-            raise StartupError(f"there is no folder {model}")
+            raise StartupError(f"there is no {'file' if folder.suffix == '.gguf' else 'folder'} {model}")
+        if ":" in model:
+            gguf, file = open_hub_gguf(model, weights=weights)
+            return _from_gguf(gguf, str(file or model))
+        if folder.suffix == ".gguf":
+            raise StartupError(f"there is no file {model}; one on Hugging Face is named like OWNER/REPO:Q4_0")
         folder = download(model, METADATA_FILES)
+    if not (folder / "config.json").exists():
+        advice = "name the file itself" if is_local else f"name one like {model}:Q4_0"
+        raise StartupError(f"{model}: config.json is missing; for a GGUF file, {advice}")
     checkpoint = _read_folder(folder.absolute())
     if weights:
         if not is_local:
@@ -83,20 +120,38 @@ def _read_folder(folder: Path) -> Checkpoint:
         return Config(read_json(folder / name, required=False), name)
 
     config = Config(read_json(folder / "config.json"))
-    generation = optional("generation_config.json")
     spec = describe(config)
-    model_type = config.get("model_type")
-    stop_ids = _stop_ids(config) + _stop_ids(generation)
-    if model_type in _END_OF_TURN:
+    more_stop_ids = []
+    if end_of_turn := _END_OF_TURN.get(config.get("model_type")):
         added = optional("tokenizer.json").get("added_tokens", [])
-        stop_ids += [token["id"] for token in added if token["content"] == _END_OF_TURN[model_type]]
+        more_stop_ids = [token["id"] for token in added if token["content"] == end_of_turn]
+    quantization = read_quantization(config, optional("hf_quant_config.json"))
+    generation = optional("generation_config.json")
+    return _assemble(str(folder), config, spec, generation, quantization, more_stop_ids)
+
+
+def _from_gguf(gguf: Gguf, location: str) -> Checkpoint:
+    config, generation = config_of(gguf), generation_config_of(gguf)
+    checkpoint = _assemble(location, config, describe(config), generation, gguf_quantization(gguf), [])
+    return replace(checkpoint, gguf=gguf)
+
+
+def _assemble(
+    location: str,
+    config: Config,
+    spec: ModelSpec,
+    generation: Config,
+    quantization: Quantization,
+    more_stop_ids: list[int],
+) -> Checkpoint:
+    stop_ids = _stop_ids(config) + _stop_ids(generation) + more_stop_ids
     return Checkpoint(
-        folder=folder,
+        location=location,
         config=config,
         spec=spec,
-        quantization=read_quantization(config, optional("hf_quant_config.json")),
+        quantization=quantization,
         generation_config=dict(generation.fields),
-        model_type=model_type,
+        model_type=config.get("model_type"),
         vocab_size=spec.vocab_size,
         max_positions=config.count("max_position_embeddings"),
         stop_token_ids=tuple(each for each in dict.fromkeys(stop_ids) if each < spec.vocab_size),

@@ -8,11 +8,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moray_worker.checkpoint.source import Read, Source
+from moray_worker.checkpoint.source import Read, Source, refuse_tensors, without_ones
 from moray_worker.errors import StartupError
 
 IGNORED_SUFFIXES = (
-    ".input_scale",  # For 4-bit activations; Moray's are wider.
+    ".input_scale",  # For quantised activations; Moray's are wider.
     ".rotary_emb.inv_freq",  # Worked out from the config.
 )
 _STORED_TYPES: dict[torch.dtype, tuple[str, ...]] = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
@@ -45,20 +45,17 @@ class SafetensorsSource(Source):
 
     def check(self, reads: Iterable[Read]) -> None:
         wanted = {name: read for read in reads for name in read.names}
-        if missing := [name for name in wanted if name not in self._entries]:
-            raise StartupError(f"the checkpoint lacks tensor {_first_of(missing)}")
+        refuse_tensors("lacks", [name for name in wanted if name not in self._entries])
         for name, read in wanted.items():
             file, shape, stored_type = self._entries[name]
             types = _STORED_TYPES.get(read.dtype, _PLAIN_FLOATS)
-            # Some writers give a scalar one dimension.
-            if stored_type not in types or shape not in (read.shape, read.shape or (1,)):
+            if stored_type not in types or without_ones(shape) != without_ones(read.shape):
                 raise StartupError(
                     f"tensor {name} in {file.name} is {stored_type} {list(shape)}, "
                     f"but the config calls for {'/'.join(types)} {list(read.shape)}"
                 )
         unused = (name for name in self._entries if name not in wanted)
-        if unknown := [name for name in unused if not name.endswith(IGNORED_SUFFIXES)]:
-            raise StartupError(f"the checkpoint holds unknown tensor {_first_of(unknown)}")
+        refuse_tensors("holds unknown", [name for name in unused if not name.endswith(IGNORED_SUFFIXES)])
 
     def read(self, read: Read, device: torch.device) -> Tensor:
         result = torch.empty(read.result_shape, dtype=self._dtype(read), device=device)
@@ -96,7 +93,3 @@ def _map(file: Path) -> Any:
         raise StartupError(f"{file} is cut short or damaged: {error}") from None
     except (OSError, RuntimeError) as error:
         raise StartupError(f"cannot read {file}: {error}") from None
-
-
-def _first_of(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

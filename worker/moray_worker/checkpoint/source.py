@@ -8,11 +8,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moray_worker.errors import StartupError
+
 
 @dataclass(frozen=True)
 class Normal:
     mean: float
     std: float
+
+
+@dataclass(frozen=True)
+class Records:
+    """Random bytes, but for some float16 fields in the last dimension. Half the records have them negated."""
+
+    halves: tuple[tuple[int, float], ...]
+    """The first byte and the value of each field."""
+
+
+Dummy = Normal | Records | range
+"""What sensible values look like: their distribution, or the range of their bytes."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +40,7 @@ class Read:
     """As published. Where that is a plain float, a file may hold any other."""
     index: tuple[range, ...]
     """What to take of the leading dimensions."""
-    dummy: Normal | range
-    """What sensible values look like: their distribution, or the range of their bytes."""
+    dummy: Dummy
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -62,3 +75,15 @@ class Source(ABC):
     @abstractmethod
     def read(self, read: Read, device: torch.device) -> Tensor:
         """A contiguous tensor that the caller owns."""
+
+
+def refuse_tensors(problem: str, names: list[str]) -> None:
+    if names:
+        first = names[0] if names[0].isprintable() else repr(names[0])
+        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        raise StartupError(f"the checkpoint {problem} tensor {first:.200}{more}")
+
+
+def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Writers differ over dimensions of 1, which do not change the layout."""
+    return tuple(size for size in shape if size != 1)

@@ -9,7 +9,7 @@ import torch
 
 from moray_kernels import Operations
 from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.errors import StartupError, TooLittleMemory
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.warm_up import largest_plans, padding_plan
 from moray_worker.models.model import Model
@@ -22,7 +22,19 @@ _UNCOUNTED_BYTES = 2**30
 
 def cap_gpu_memory(settings: EngineSettings) -> None:
     """Makes torch refuse what a card of --gpu-memory-limit-gib would refuse."""
-    torch.cuda.set_per_process_memory_fraction(_card_bytes(settings) / torch.cuda.mem_get_info()[1])
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(_card_bytes(settings, total) / total)
+
+
+def card_bytes_of(device: torch.device) -> int | None:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
+
+
+def usable_bytes(settings: EngineSettings, card_bytes: int | None, size: int = 1) -> int:
+    """For a rank's weights, working memory and caches: on an idle card, or, given None, on this host."""
+    if card_bytes is None:
+        return _available_host_bytes() // size
+    return int(_card_bytes(settings, card_bytes) * settings.gpu_memory_utilization) - _UNCOUNTED_BYTES
 
 
 def check_room_for_weights(settings: EngineSettings, device: torch.device, weight_bytes: int) -> None:
@@ -33,7 +45,7 @@ def check_room_for_weights(settings: EngineSettings, device: torch.device, weigh
     else:
         room, advice = _available_host_bytes(), "use a GPU or a smaller model"
     if weight_bytes > room:
-        raise StartupError(
+        raise TooLittleMemory(
             f"too little memory: the weights need {weight_bytes / 2**30:.1f} GiB on each rank, and "
             f"{max(room, 0) / 2**30:.1f} GiB of {'GPU' if device.type == 'cuda' else 'host'} memory "
             f"can be used; {advice}"
@@ -43,9 +55,7 @@ def check_room_for_weights(settings: EngineSettings, device: torch.device, weigh
 def check_room_for_host_cache(settings: EngineSettings, group: Group) -> None:
     room = _available_host_bytes() / 2**30
     if settings.cpu_cache_size > room:
-        raise StartupError(
-            f"--cpu-cache-size {settings.cpu_cache_size:g} is more than the {room:.1f} GiB of free host memory"
-        )
+        raise StartupError(f"--cpu-cache-size is more than the {room:.1f} GiB of host memory that is free")
     if settings.cpu_cache_size:
         group.barrier()  # Every rank looks before any takes its share.
 
@@ -82,8 +92,8 @@ def _working_bytes(model: Model, operations: Operations, group: Group, wanted: L
 
 
 def _gpu_room(settings: EngineSettings) -> int:
-    allowed = int(_card_bytes(settings) * settings.gpu_memory_utilization) - _settled_bytes()
-    return min(allowed, torch.cuda.mem_get_info()[0]) - _UNCOUNTED_BYTES
+    allowed = usable_bytes(settings, torch.cuda.mem_get_info()[1]) - _settled_bytes()
+    return min(allowed, torch.cuda.mem_get_info()[0] - _UNCOUNTED_BYTES)
 
 
 def _settled_bytes() -> int:
@@ -92,8 +102,7 @@ def _settled_bytes() -> int:
     return torch.cuda.memory_reserved()
 
 
-def _card_bytes(settings: EngineSettings) -> int:
-    total = torch.cuda.mem_get_info()[1]
+def _card_bytes(settings: EngineSettings, total: int) -> int:
     return min(total, int(settings.gpu_memory_limit_gib * 2**30)) if settings.gpu_memory_limit_gib else total
 
 

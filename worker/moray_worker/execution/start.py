@@ -8,19 +8,21 @@ import torch
 from moray_kernels import KernelError, KernelOptions, Operations, create_operations
 from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
 from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.errors import StartupError, TooLittleMemory
 from moray_worker.execution.graphs import capture_graphs, graph_rows_up_to
 from moray_worker.execution.memory import (
     cap_gpu_memory,
+    card_bytes_of,
     check_room_for_host_cache,
     check_room_for_weights,
     free_cache_bytes,
 )
+from moray_worker.execution.memory_plan import MemoryPlan, plan_memory
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.snapshots import cache_sizes
 from moray_worker.execution.warm_up import Progress, largest_plans, warm_up
-from moray_worker.models.loading import load_model, plan_model
-from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
+from moray_worker.models.loading import load_model
+from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools
 from moray_worker.settings import EngineSettings
 
 log = structlog.get_logger()
@@ -60,32 +62,43 @@ def start_runner(
     progress: Progress = lambda phase, fraction: None,
 ) -> Runner:
     """Every rank of `group` calls this together. `operations`, if given, decide the device and types."""
+    group = group or Group()
+    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy")
+    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
     try:
-        return _start(settings, operations, group or Group(), progress)
+        if operations is None:
+            device = choose_device(settings)
+            operations = create_operations(kernel_options(settings, checkpoint, device), device)
+        card_bytes = card_bytes_of(operations.device)
+        memory = plan_memory(checkpoint, settings, operations.options, group.size, card_bytes)
+        return _start(settings, checkpoint, memory, operations, group, progress)
     except KernelError as error:
         raise StartupError(str(error)) from error
+    except TooLittleMemory as error:
+        raise StartupError(f"{error}. {memory.summary()}") from None
     except torch.OutOfMemoryError as error:
         raise StartupError(
-            f"too little GPU memory for {settings.model}: free some, raise --tensor-parallel-size, "
-            "or lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
+            f"too little GPU memory for {settings.model}: free some, raise --tensor-parallel-size, or lower "
+            f"--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization. {memory.summary()}"
         ) from error
 
 
 def _start(
-    settings: EngineSettings, operations: Operations | None, group: Group, progress: Progress
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    memory: MemoryPlan,
+    operations: Operations,
+    group: Group,
+    progress: Progress,
 ) -> Runner:
-    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy")
-    if operations is None:
-        device = choose_device(settings)
-        operations = create_operations(kernel_options(settings, checkpoint, device), device)
     on_gpu = operations.device.type == "cuda"
     defaults = GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
-    wanted = wanted_limits(settings, defaults, checkpoint.max_positions)
+    wanted = memory.wanted
     if on_gpu:
         cap_gpu_memory(settings)
 
-    weight_bytes = plan_model(checkpoint, group.rank, group.size).weight_bytes(operations.options.dtype)
-    check_room_for_weights(settings, operations.device, weight_bytes)
+    check_room_for_weights(settings, operations.device, memory.weight_bytes)
+    replace(memory, working_bytes=0).limits()  # What cannot fit even so is refused before a long load.
     model = load_model(
         checkpoint,
         operations,

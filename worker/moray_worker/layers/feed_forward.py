@@ -1,6 +1,7 @@
 """The MLP and the mixture of experts."""
 
 from torch import Tensor
+from torch.nn.functional import silu
 
 from moray_kernels import Activation, Experts, Routing
 from moray_worker.checkpoint.loader import Loader
@@ -12,10 +13,14 @@ class Mlp:
     def __init__(self, shard: MlpShard, loader: Loader) -> None:
         self._operations = loader.operations
         self._up, self._down = loader.matrix(shard.up), loader.matrix(shard.down)
+        self._gate = loader.matrix(shard.gate) if shard.gate else None
         self._activation = _activation(shard.activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._operations.linear(self._operations.linear(x, self._up, self._activation), self._down)
+        linear = self._operations.linear
+        if self._gate:
+            return linear(silu(linear(x, self._gate)).mul_(linear(x, self._up)), self._down)
+        return linear(linear(x, self._up, self._activation), self._down)
 
 
 class Moe:

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from moray_kernels import Rope
-from moray_worker.layers.spec import Llama3Scaling, RopeSpec, YarnScaling
+from moray_worker.layers.spec import DividedFrequencies, Llama3Scaling, RopeSpec, YarnScaling
 
 
 def build_rope(spec: RopeSpec, head_size: int, device: torch.device) -> Rope:
-    """Both scalings slow the low frequencies by a factor, keep the high ones, and blend in between."""
+    """YaRN and Llama 3 slow the low frequencies by a factor, keep the high ones, and blend in between."""
     frequencies = 1 / spec.base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     scaling = spec.scaling
     if scaling is None:
         return Rope(frequencies.to(device))
+    if isinstance(scaling, DividedFrequencies):
+        return Rope((frequencies / torch.tensor(scaling.divisors)).to(device))
     if isinstance(scaling, YarnScaling):
         slowed, magnitude = _yarn_ramp(scaling, spec.base, head_size), scaling.magnitude
     else:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moray_kernels import AttentionShape, MambaShape, WeightFormat
-from moray_worker.checkpoint.formats import Cut
+from moray_worker.checkpoint.formats import Cut, Encoding
 from moray_worker.checkpoint.joins import Join
 from moray_worker.checkpoint.source import Normal, Read
 from moray_worker.errors import StartupError
@@ -47,8 +47,8 @@ _SMALL = Normal(0, 0.02)
 @dataclass(frozen=True)
 class Sharding:
     model: ModelSpec
-    format_of: Callable[[Linear, int | None], WeightFormat]
-    """The format of a matrix, or of that many experts'."""
+    encoding_of: Callable[[Linear, int | None], Encoding]
+    """The encoding of a matrix, or of that many experts'."""
     rank: int
     size: int
 
@@ -73,16 +73,19 @@ class Sharding:
         model = self.model
         rows = -(-model.vocab_size // (self.size * _ROW_ALIGNMENT)) * _ROW_ALIGNMENT
         tokens = range(model.vocab_size)[self.rank * rows : (self.rank + 1) * rows]
-        shape = (model.vocab_size, model.hidden_size)
-        embedding = Cut(model.embedding, WeightFormat.DENSE, shape, tokens, range(model.hidden_size))
-        head = self._by_rows(replace(model.head, multiplier=1.0), model.vocab_size, tokens)
+        embedding = self._by_rows(model.embedding, model.vocab_size, tokens)
+        head = embedding
+        if not model.tied:
+            head = self._by_rows(replace(model.head, multiplier=1.0), model.vocab_size, tokens)
+        # A quantised head is repacked for the kernels, and so cannot share the table's memory.
+        shares_table = model.tied and embedding.storage.format is WeightFormat.DENSE
         padding = rows - len(tokens)
         return VocabularyShard(
             tokens=tokens,
             padded_rows=rows,
             # The extra row of zeros stands for the other ranks' tokens.
             embedding=Join("rows", (embedding,), padding + (self.size > 1)),
-            head=None if model.tied else Join("rows", (head,), padding),
+            head=None if shares_table else Join("rows", (head,), padding),
         )
 
     def _mixer(self, spec: MixerSpec) -> MixerShard:
@@ -90,11 +93,12 @@ class Sharding:
         outputs: list[Cut] = []
         attention = self._attention(spec.attention, inputs, outputs) if spec.attention else None
         mamba = self._mamba(spec.mamba, inputs, outputs) if spec.mamba else None
-        joins = [Join("rows", tuple(run)) for _, run in itertools.groupby(inputs, lambda cut: cut.format)]
+        joins = [Join("rows", tuple(run)) for _, run in itertools.groupby(inputs, lambda cut: cut.storage)]
         joins[-1] = replace(joins[-1], padding=-sum(len(cut.rows) for cut in inputs) % _ROW_ALIGNMENT)
-        # Quantised matrices each have their own scale for a row, so they cannot share rows.
-        plain = all(cut.format is WeightFormat.DENSE for cut in outputs)
-        products = (Join("columns", tuple(outputs)),) if plain else tuple(outputs)
+        joinable = all(
+            cut.storage == outputs[0].storage and not cut.storage.has_row_scales for cut in outputs
+        )
+        products = (Join("columns", tuple(outputs)),) if joinable else tuple(outputs)
         return MixerShard(tuple(joins), products, attention, mamba)
 
     def _attention(self, spec: AttentionSpec, inputs: list[Cut], outputs: list[Cut]) -> AttentionShard:
@@ -147,7 +151,7 @@ class Sharding:
         return ranges.split_heads(heads, groups, self.rank, self.size)
 
     def _mlp_units(self, spec: MlpSpec, experts: int | None = None) -> range:
-        block = self.format_of(spec.down, experts).block
+        block = self.encoding_of(spec.down, experts).storage.column_unit
         if spec.width < block * self.size:
             raise StartupError(
                 f"the {spec.width} columns of {spec.down.weight}, in blocks of {block}, cannot be divided "
@@ -157,14 +161,19 @@ class Sharding:
         return ranges.split_width(spec.width, unit, self.rank, self.size)
 
     def _mlp(self, spec: MlpSpec, units: range, experts: int | None = None) -> MlpShard:
-        up: Cut | Join
+        down = self._by_columns(spec.down, spec.width, units, experts)
         if spec.gate:
-            pair = (self._by_rows(linear, spec.width, units, experts) for linear in (spec.gate, spec.up))
-            up = Join("interleaved", tuple(pair))
+            gate, up = (self._by_rows(linear, spec.width, units, experts) for linear in (spec.gate, spec.up))
+        elif spec.gate_rows == "first_half":
+            halves = units, span(units, 1, spec.width)
+            gate, up = (self._by_rows(spec.up, 2 * spec.width, half, experts) for half in halves)
         else:
             rows_each = 1 if spec.activation.kind == "relu_squared" else 2
             up = self._by_rows(spec.up, spec.width * rows_each, span(units, rows_each), experts)
-        return MlpShard(up, self._by_columns(spec.down, spec.width, units, experts), spec.activation)
+            return MlpShard(up, down, spec.activation)
+        if gate.storage != up.storage and experts is None and spec.activation.kind == "silu_gated":
+            return MlpShard(up, down, spec.activation, gate)
+        return MlpShard(Join("interleaved", (gate, up)), down, spec.activation)
 
     def _moe(self, spec: MoeSpec) -> MoeShard:
         units = self._mlp_units(spec.expert, spec.experts)
@@ -194,12 +203,12 @@ class Sharding:
 
     def _by_rows(self, linear: Linear, total: int, rows: range, experts: int | None = None) -> Cut:
         hidden = self.model.hidden_size
-        return Cut(linear, self.format_of(linear, experts), (total, hidden), rows, range(hidden), experts)
+        return Cut(linear, self.encoding_of(linear, experts), (total, hidden), rows, range(hidden), experts)
 
     def _by_columns(self, linear: Linear, total: int, columns: range, experts: int | None = None) -> Cut:
-        hidden, weight_format = self.model.hidden_size, self.format_of(linear, experts)
+        hidden, encoding = self.model.hidden_size, self.encoding_of(linear, experts)
         counted_once = linear if self.rank == 0 else replace(linear, bias=None)
-        return Cut(counted_once, weight_format, (hidden, total), range(hidden), columns, experts)
+        return Cut(counted_once, encoding, (hidden, total), range(hidden), columns, experts)
 
 
 def _part(name: str, shape: tuple[int, ...], part: range, dummy: Normal) -> Read:
@@ -212,6 +221,7 @@ def _stacks_with(shared: MlpSpec, shared_shard: MlpShard, routed: MlpSpec, route
         shared.width % routed.width == 0
         and shared.activation == routed.activation
         and shared.down.bias is None  # Each slice would add it.
-        and shared_shard.up.format is routed_shard.up.format
-        and shared_shard.down.format is routed_shard.down.format
+        and shared_shard.gate is None
+        and shared_shard.up.storage == routed_shard.up.storage
+        and shared_shard.down.storage == routed_shard.down.storage
     )

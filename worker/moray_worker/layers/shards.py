@@ -8,8 +8,9 @@ import torch
 from moray_kernels import AttentionShape, KernelOptions, MambaShape
 from moray_worker.checkpoint.formats import Cut
 from moray_worker.checkpoint.joins import Join
-from moray_worker.checkpoint.loader import reads_in
+from moray_worker.checkpoint.loader import parts_in, reads_in
 from moray_worker.checkpoint.source import Read
+from moray_worker.layers.footprint import held_bytes, table_bytes
 from moray_worker.layers.spec import ActivationSpec, MambaSpec, ModelSpec, MoeSpec, RopeSpec
 
 
@@ -38,7 +39,7 @@ class MixerShard:
     inputs: tuple[Join, ...]
     """Their rows, end to end, are q, k and v, then z, x, B, C and dt. One, unless their formats differ."""
     outputs: tuple[Cut | Join, ...]
-    """Their columns, end to end, are attention's and then Mamba's. One, unless they are quantised."""
+    """Their columns, end to end, are attention's and then Mamba's. One, unless they cannot be joined."""
     attention: AttentionShard | None
     mamba: MambaShard | None
 
@@ -48,6 +49,8 @@ class MlpShard:
     up: Cut | Join
     down: Cut | Join
     activation: ActivationSpec
+    gate: Cut | None = None
+    """Only if it differs in format from `up`, which otherwise holds it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,7 @@ class VocabularyShard:
     """The head's rows, the same on every rank."""
     embedding: Join
     head: Join | None
-    """None if the embedding serves."""
+    """None if the embedding table's own memory serves."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +96,11 @@ class ModelShard:
         mixers = [block.body for block in self.blocks if isinstance(block.body, MixerShard)]
         return [part.shape for mixer in mixers for part in (mixer.attention, mixer.mamba) if part]
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        """What this rank reads, with plain matrices in `dtype`. Kernels may add a little padding."""
-        return sum(
-            read.elements * (dtype if read.dtype == torch.bfloat16 else read.dtype).itemsize
-            for read in self.reads()
-        )
+    def weight_bytes(self, dtype: torch.dtype, *, on_gpu: bool = True) -> int:
+        """What this rank will hold, with plain matrices in `dtype`."""
+        parts = parts_in((self.vocabulary.head, self.blocks, self.final_norm))
+        table = table_bytes(self.vocabulary.embedding, dtype)
+        return table + sum(held_bytes(part, dtype, on_gpu=on_gpu) for part in parts)
 
     def slot_bytes(self, options: KernelOptions) -> int:
         return self._entry_bytes(options, paged=False)

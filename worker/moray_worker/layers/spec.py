@@ -19,6 +19,8 @@ class Linear:
     """Scales the product, bias included. It is folded into the weights at load."""
     transposed: bool = False
     """Whether the matrix is stored as `[depth, rows]` when it is not quantised."""
+    bias_multiplier: float = 1.0
+    """Scales the bias further."""
 
     @classmethod
     def of(cls, module: str, *, bias: bool = False, multiplier: float = 1.0) -> "Linear":
@@ -44,9 +46,15 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class DividedFrequencies:
+    divisors: tuple[float, ...]
+    """One for each frequency, or one for all."""
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     base: float
-    scaling: YarnScaling | Llama3Scaling | None = None
+    scaling: YarnScaling | Llama3Scaling | DividedFrequencies | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +113,8 @@ class MlpSpec:
     up: Linear
     down: Linear
     gate: Linear | None = None
-    """With a gated activation and no `gate`, the even rows of `up` are the gate."""
+    gate_rows: Literal["even", "first_half"] = "even"
+    """With a gated activation and no `gate`, the rows of `up` that are the gate."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,15 +18,15 @@ class Vocabulary:
             self._head = loader.matrix(shard.head)
         else:
             self._head = loader.operations.prepare(
-                Weights(WeightFormat.DENSE, self._table[: shard.padded_rows])
+                Weights(WeightFormat.DENSE, self._table.values[: shard.padded_rows])
             )
-        rows = torch.full((vocab_size,), len(self._table) - 1, dtype=torch.int32)
+        rows = torch.full((vocab_size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
-        self._row_of_token = rows.to(self._table.device)
+        self._row_of_token = rows.to(loader.operations.device)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = token_ids if self._group.size == 1 else self._row_of_token.index_select(0, token_ids)
-        return self._group.all_reduce(self._table.index_select(0, rows))
+        return self._group.all_reduce(self._table.look_up(rows))
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """float32 `[rows, padded_size]`."""

@@ -8,6 +8,7 @@ from moray_worker.layers.spec import (
     ActivationSpec,
     AttentionSpec,
     BlockSpec,
+    DividedFrequencies,
     Linear,
     Llama3Scaling,
     MambaSpec,
@@ -147,8 +148,14 @@ def rope(config: Config) -> RopeSpec:
     section.expect(partial_rotary_factor=1, mscale=None, mscale_all_dim=None)
     kind_field = "type" if section.get("rope_type") is None and section.get("type") else "rope_type"
     unscaled = "default" if section.get("factor") is None else None
-    kind = section.choice(kind_field, ("default", "yarn", "llama3"), unscaled)
-    scaling = None if kind == "default" else _yarn(section) if kind == "yarn" else _llama3(section)
+    kind = section.choice(kind_field, ("default", "linear", "divisors", "yarn", "llama3"), unscaled)
+    scaling: YarnScaling | Llama3Scaling | DividedFrequencies | None = None
+    if kind == "linear":
+        scaling = DividedFrequencies((section.number("factor"),))
+    elif kind == "divisors":  # From GGUF.
+        scaling = DividedFrequencies(tuple(section.numbers("divisors", config.count("head_dim") // 2)))
+    elif kind != "default":
+        scaling = _yarn(section) if kind == "yarn" else _llama3(section)
     return RopeSpec(section.number("rope_theta", base), scaling)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from moray_worker.checkpoint.config import Config
 from moray_worker.errors import StartupError
 from moray_worker.layers.spec import ModelSpec
-from moray_worker.models import falcon_h1, gpt_oss, llama, nemotron_h
+from moray_worker.models import falcon_h1, gpt_oss, granite, llama, nemotron_h
 
 _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "falcon_h1": ("FalconH1ForCausalLM", falcon_h1.describe),
     "gpt_oss": ("GptOssForCausalLM", gpt_oss.describe),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", granite.describe),
     "llama": ("LlamaForCausalLM", llama.describe),
     "nemotron_h": ("NemotronHForCausalLM", nemotron_h.describe),
 }

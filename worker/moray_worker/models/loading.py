@@ -6,9 +6,12 @@ from functools import cache
 
 import structlog
 
-from moray_kernels import Operations, WeightFormat
+from moray_kernels import KernelOptions, Operations
 from moray_worker.checkpoint.dummy import DummySource
-from moray_worker.checkpoint.formats import tensor_names
+from moray_worker.checkpoint.encodings import Dense, encoding_of
+from moray_worker.checkpoint.formats import Encoding, tensor_names
+from moray_worker.checkpoint.gguf.source import GgufSource
+from moray_worker.checkpoint.kv_scales import kv_scale_reads, with_kv_scales
 from moray_worker.checkpoint.loader import Loader
 from moray_worker.checkpoint.metadata import Checkpoint, weight_files
 from moray_worker.checkpoint.safetensors_files import SafetensorsSource
@@ -29,19 +32,43 @@ def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
     """What each of `size` ranks holds, from the config alone."""
 
     @cache
-    def format_of(linear: Linear, experts: int | None) -> WeightFormat:
+    def encoding(linear: Linear, experts: int | None) -> Encoding:
+        if linear == checkpoint.spec.embedding and checkpoint.quantization.method != "gguf":
+            return Dense()
         names = tensor_names(linear.weight, experts)
+        stacked = experts is not None and isinstance(names, str)
         modules = [name.removesuffix(".weight") for name in ([names] if isinstance(names, str) else names)]
-        methods = set(map(checkpoint.quantization.method_of, modules))
-        if len(methods) > 1:
+        schemes = {checkpoint.quantization.scheme_of(module, stacked=stacked) for module in modules}
+        if len(schemes) > 1:
             raise StartupError(f"every expert's {linear.weight} must be quantised alike")
-        return WeightFormat(methods.pop() or "dense")
+        return encoding_of(schemes.pop())
 
-    return [Sharding(checkpoint.spec, format_of, rank, size).shard() for rank in range(size)]
+    return [Sharding(checkpoint.spec, encoding, rank, size).shard() for rank in range(size)]
 
 
 def plan_model(checkpoint: Checkpoint, rank: int, size: int) -> ModelShard:
     return plan_ranks(checkpoint, size)[rank]
+
+
+def open_weights(
+    checkpoint: Checkpoint, size: int, options: KernelOptions, *, dummy: bool
+) -> tuple[Source, list[ModelShard]]:
+    """Where the weights are, and what each rank takes of them, checked against each other."""
+    source: Source
+    if dummy:
+        source = DummySource()
+    elif checkpoint.gguf:
+        source = GgufSource(checkpoint.gguf, checkpoint.config)
+    else:
+        source = SafetensorsSource(weight_files(checkpoint.folder))
+    if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
+        # A head that is stored all the same may have been trained apart from the embedding.
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
+    shards, kv_scales = plan_ranks(checkpoint, size), kv_scale_reads(checkpoint.spec, source)
+    source.check([*shards[0].reads(), *kv_scales])  # Rank 0 reads some of every tensor.
+    if kv_scales and options.fp8_kv_cache:
+        shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size)
+    return source, shards
 
 
 def load_model(
@@ -55,16 +82,11 @@ def load_model(
     progress: Callable[[str, float | None], None] = lambda phase, fraction: None,
 ) -> Model:
     """Everything that can be refused is, on all ranks alike, before the first weight is read."""
-    checkpoint.quantization.check_flag(quantization)
+    checkpoint = checkpoint.under_flags(load_format, quantization)
     dummy, uniform = load_format == "dummy", routing == "uniform"
-    source: Source = DummySource() if dummy else SafetensorsSource(weight_files(checkpoint.folder))
-    if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
-        # A head that is stored all the same may have been trained apart from the embedding.
-        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
-    spec = checkpoint.spec
-    shards = plan_ranks(checkpoint, group.size)
-    source.check(shards[0].reads())  # Rank 0 reads some of every tensor.
+    source, shards = open_weights(checkpoint, group.size, operations.options, dummy=dummy)
     shard = shards[group.rank]
+    spec = shard.spec
     operations.start(shard.cache_shapes(), progress=lambda phase: progress(phase, None))
     if uniform and not dummy and group.rank == 0 and any(isinstance(b.body, MoeSpec) for b in spec.blocks):
         _log.warning("--routing uniform picks experts at random, so the output is nonsense")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from moray_worker.errors import StartupError
+from moray_worker.errors import StartupError, TooLittleMemory
 from moray_worker.scheduling.pools import PAGE_TOKENS, CacheSizes, Limits, pages_for
 from moray_worker.settings import EngineSettings
 
@@ -54,7 +54,7 @@ def size_pools(
     fewest_pages = wanted.pages if settings.kv_cache_tokens else pages_for(settings.max_model_len or 1)
     shortfall = fewest_slots * slot_bytes + fewest_pages * page_bytes - room
     if shortfall > 0:
-        raise StartupError(
+        raise TooLittleMemory(
             f"too little memory: state for {fewest_slots} sequences and KV for {fewest_pages * PAGE_TOKENS} "
             f"tokens need {(free_bytes + shortfall) / _GIB:.2f} GiB, and {max(free_bytes, 0) / _GIB:.2f} GiB "
             f"are left after weights and working memory; {_advice(settings)}"

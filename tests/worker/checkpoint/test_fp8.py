@@ -1,0 +1,85 @@
+"""FP8 checkpoints against transformers on the dequantised weights."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from moray_kernels import KernelOptions, ReferenceOperations
+from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.collectives import Group
+from moray_worker.errors import StartupError
+from moray_worker.models.loading import load_model
+from tests.support.checkpoints import write_checkpoint, write_tensors
+from tests.support.fp4 import read_tensors
+from tests.support.fp8 import quantize_fp8
+from tests.support.oracle import Oracle
+from tests.support.ranks import CPU, logprobs_on_ranks, sequence_logits
+
+TOKENS = random.Random(0).choices(range(323), k=40)
+
+
+@pytest.mark.parametrize(
+    ("name", "producer", "strategy"),
+    [
+        ("nemotron-h-bf16", "modelopt", "tensor"),
+        ("falcon-h1", "modelopt", "tensor"),
+        ("falcon-h1", "modelopt", "channel"),
+        ("llama", "modelopt", "block"),
+        ("llama", "compressed-tensors", "tensor"),
+        ("nemotron-h-bf16", "compressed-tensors", "channel"),
+        ("granite", "compressed-tensors", "channel"),
+        ("falcon-h1", "compressed-tensors", "block"),
+    ],
+)
+def test_matches_transformers(tmp_path, name, producer, strategy):
+    folder = write_checkpoint(
+        tmp_path / "model", name, **{"intermediate_size": 224} if strategy == "block" else {}
+    )
+    plain = quantize_fp8(folder, producer, strategy, kv_scales={"k": 0.02, "v": 3.0})
+    expected = Oracle(plain).logprobs(TOKENS)
+    for size in 1, 2:
+        actual = logprobs_on_ranks(folder, size, TOKENS, [38, 1, 1], quantization="fp8")
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert open_checkpoint(folder).quantization.kv_cache == "fp8"
+
+
+@pytest.mark.parametrize("producer", ["modelopt", "compressed-tensors"])
+def test_kv_scales_bring_large_keys_and_values_into_an_fp8_cache(tmp_path, producer):
+    def error_with(scale):
+        folder = write_checkpoint(tmp_path / str(scale), "llama", attention_bias=True)
+        tensors = read_tensors(folder)
+        for name in tensors:
+            if "k_proj" in name or "v_proj" in name:
+                tensors[name] = tensors[name] * 2048
+            elif "q_proj" in name or name.endswith("o_proj.weight"):
+                tensors[name] = tensors[name] / 2048
+        write_tensors(folder, tensors)
+        expected = Oracle(quantize_fp8(folder, producer, "tensor", kv_scales=dict.fromkeys("kv", scale)))
+        operations = ReferenceOperations(KernelOptions(dtype=torch.float32, fp8_kv_cache=True), CPU)
+        actual = sequence_logits(load_model(open_checkpoint(folder), operations, Group()), TOKENS)
+        return (actual - expected.logits(TOKENS)).norm() / actual.norm()
+
+    assert error_with(25.0) < 0.05
+    assert error_with(1.0) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("fields", "word"),
+    [
+        ({"type": "int"}, "type"),
+        ({"num_bits": 4}, "num_bits"),
+        ({"symmetric": False}, "symmetric"),
+        ({"strategy": "tensor_group"}, "tensor_group"),
+        ({"strategy": "block", "block_structure": [16, 16]}, "block_structure"),
+    ],
+)
+def test_other_compressed_tensors_schemes_are_refused(tmp_path, fields, word):
+    folder = write_checkpoint(tmp_path / "model", "llama")
+    quantize_fp8(folder, "compressed-tensors", "channel")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["weights"] |= fields
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=word):
+        open_checkpoint(folder)

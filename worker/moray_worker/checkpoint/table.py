@@ -1,0 +1,40 @@
+"""An embedding table, which stays quantised: only the rows that are looked up are widened."""
+
+import torch
+from torch import Tensor
+
+from moray_kernels import WeightFormat, Weights
+
+
+class Table:
+    """Plain or integer weights. `Weights.dequantize` would do, but takes twice the launches."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        self.values, self._dtype = weights.values, dtype
+        self._scales, self._offsets = (
+            None if tensor is None else tensor.float()[..., None]
+            for tensor in (weights.scales, weights.offsets)
+        )
+        self._pairs = None
+        if weights.format is WeightFormat.INT4:
+            byte = torch.arange(256, device=self.values.device)
+            self._pairs = (torch.stack((byte & 15, byte >> 4), dim=1) - 8).to(torch.int8)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            tensor.nbytes for tensor in (self.values, self._scales, self._offsets) if tensor is not None
+        )
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        codes = self.values.index_select(0, rows)
+        if self._scales is None:
+            return codes
+        if self._pairs is not None:
+            codes = self._pairs[codes.int()].flatten(1)
+        scales = self._scales.index_select(0, rows)
+        blocks = codes.unflatten(1, (scales.shape[1], -1))
+        out = torch.empty(blocks.shape, dtype=self._dtype, device=blocks.device)
+        if self._offsets is None:
+            return torch.mul(blocks, scales, out=out).flatten(1)
+        return torch.add(blocks * scales, self._offsets.index_select(0, rows), out=out).flatten(1)
