@@ -59,7 +59,7 @@ def assert_close(actual, expected, tolerance=2**-7):
     assert worst <= tolerance, f"{(errors > tolerance).sum()} errors up to {worst} from {(errors > tolerance).nonzero()[0].tolist()}"
 
 
-def random_weights(weight_format, *shape, bias=False, device=GPU):
+def random_weights(weight_format, *shape, bias=False, block=None, offsets=False, device=GPU):
     """Scaled so that products of unit inputs are about unit size."""
     *outer, depth = shape
 
@@ -69,6 +69,16 @@ def random_weights(weight_format, *shape, bias=False, device=GPU):
     biases = normal(*outer, device=device).float() if bias else None
     if weight_format is WeightFormat.DENSE:
         return Weights(weight_format, normal(*shape, device=device) * depth**-0.5, bias=biases)
+    if weight_format is WeightFormat.FP8:
+        values = (normal(*shape, device=device) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scales = 2.0 ** -random_bytes(0, 4, depth // 32).float() if block else None
+        return Weights(weight_format, values, scales, torch.full(outer, depth**-0.5 / 10, device=device), biases)
+    if weight_format in (WeightFormat.INT4, WeightFormat.INT8):
+        four_bit = weight_format.is_four_bit
+        codes = random_bytes(0, 256, depth // 2) if four_bit else random_bytes(0, 256, depth).view(torch.int8)
+        scales = (normal(*outer, depth // (block or 32), device=device) * depth**-0.5 / (5 if four_bit else 70)).float()
+        shifts = (normal(*scales.shape, device=device) * depth**-0.5 / 4).float() if offsets else None
+        return Weights(weight_format, codes, scales, bias=biases, offsets=shifts)
     codes = random_bytes(0, 256, depth // 2)
     if weight_format is WeightFormat.MXFP4:
         top = 127 - round(math.log2(depth) / 2)

@@ -77,6 +77,30 @@ def test_the_chosen_method_at_real_shapes(portable, weight_format, rows, depth):
         assert_close(operations.linear(x, matrix, gated), oracle.linear(x.float(), plain, gated), 2**-5)
 
 
+@pytest.mark.parametrize(
+    "weight_format, details",
+    [
+        (WeightFormat.INT4, {}),
+        (WeightFormat.INT4, {"offsets": True}),
+        (WeightFormat.INT8, {}),
+        (WeightFormat.INT8, {"block": 16}),
+        (WeightFormat.INT8, {"offsets": True}),
+        (WeightFormat.FP8, {}),
+        (WeightFormat.FP8, {"block": 32}),
+    ],
+)
+def test_integer_and_fp8_weights(portable, weight_format, details):
+    operations, oracle = kernels(portable=portable), reference()
+    weights = random_weights(weight_format, 200, 1448 if weight_format is WeightFormat.FP8 and not details else 1440, bias=True, **details)
+    matrix = operations.prepare(weights)
+    for tokens in (1, 23, 150):
+        x = column_slice(tokens, weights.depth)
+        for method in methods_for(operations, matrix):
+            with forced(operations, method):
+                # These weights, unlike FP4's, are rounded to bfloat16 on their way.
+                assert_close(operations.linear(x, matrix), oracle.linear(x.float(), oracle.prepare(weights)), 2**-6)
+
+
 @pytest.mark.parametrize("method", [Direct(8, 1, 4), Tiled(32, 2)])
 @pytest.mark.parametrize("weight_format", [WeightFormat.MXFP4, WeightFormat.NVFP4])
 def test_every_code_times_every_scale_is_exact(portable, weight_format, method):

@@ -28,6 +28,7 @@ class AttentionKernels:
     def __init__(self, card: Card, options: KernelOptions) -> None:
         self._card = card
         self.prefill = PrefillAttention(card, options)
+        self.pages_ahead = 2
         self.blocks_wanted = 3 * card.multiprocessors
         """Sequences are split until there are about this many blocks."""
 
@@ -59,9 +60,7 @@ class AttentionKernels:
                 rows,
                 layer.sinks,
                 float(shape.scale),
-                wanted,
-                most,
-                workspace,
+                wanted, most, self.pages_ahead, workspace,
             )
         if batch.prefill_rows:
             self.prefill.attend(q, k, v, layer, cache, batch, out)

@@ -75,7 +75,7 @@ def library_path(source: Path, architecture: str) -> Path:
 
 def _flags(architecture: str) -> list[str]:
     host = "-Xcompiler=-fPIC,-fvisibility=hidden"
-    return ["-std=c++17", "-O3", "-shared", "--expt-relaxed-constexpr", host, *_target_flags(architecture)]
+    return ["-std=c++17", "-O1", "-shared", "--expt-relaxed-constexpr", host, *_target_flags(architecture)]
 
 
 def build(source: Path, architecture: str) -> Path:

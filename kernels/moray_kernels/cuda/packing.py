@@ -1,4 +1,4 @@
-"""Repacks published weights into the layouts of sources/products/formats.cuh."""
+"""Repacks published weights into the layouts of sources/products/layouts.cuh."""
 
 import math
 from dataclasses import dataclass
@@ -16,14 +16,31 @@ CHUNK_DEPTH = 64
 
 @dataclass(frozen=True)
 class Layout:
-    identifier: int
+    name: str
+    """Of its file in sources/products/formats."""
     record_bytes: int
     """Of one panel's chunk."""
 
 
-BF16 = Layout(0, 8192)
-_MXFP4 = Layout(1, 2048 + 128)
-_NVFP4 = Layout(2, 2048 + 256)
+_BF16 = Layout("bf16", 8192)
+_MXFP4 = Layout("mxfp4", 2048 + 128)
+_NVFP4 = Layout("nvfp4", 2048 + 256)
+_INT4 = Layout("int4", 2048 + 256)
+_INT4_OFFSET = Layout("int4_offset", 2048 + 512)
+_INT8 = Layout("int8", 4096 + 512)
+_INT8_OFFSET = Layout("int8_offset", 4096 + 512)
+_FP8 = Layout("fp8", 4096 + 256)
+
+
+@dataclass(frozen=True)
+class _Recoded:
+    """Codes and scales as codecs.cuh reads them, still in plain row order."""
+
+    layout: Layout
+    codes: Tensor
+    scales: Tensor
+    factors: Tensor | None = None
+    """What the re-coded scales leave over, for each row."""
 
 
 @dataclass(frozen=True)
@@ -68,38 +85,75 @@ def pack(card: Card, weights: Weights) -> PackedMatrix:
     plain = plain_bias = None
     if weights.format is WeightFormat.DENSE:
         values = weights.values.to(torch.bfloat16).contiguous()
-        layout, data = BF16, values.view(experts, -1).view(torch.uint8)
+        layout, data = _BF16, values.view(experts, -1).view(torch.uint8)
         if values.dim() == 2 and row_scales is None:
             plain, plain_bias = values, None if bias is None else bias.bfloat16()
     else:
-        layout, data, factors = _pack_fp4(card, weights, experts)
-        row_scales = factors if row_scales is None else factors * row_scales
+        recoded = _RECODERS[weights.format](weights)
+        layout, data = recoded.layout, _repack(card, recoded, weights, experts)
+        if recoded.factors is not None:
+            row_scales = recoded.factors if row_scales is None else recoded.factors * row_scales
     nbytes = sum(part.nbytes for part in (data, row_scales, bias, plain_bias) if part is not None)
     return PackedMatrix(
         weights.rows, weights.depth, nbytes, layout, data, row_scales, bias, plain, plain_bias
     )
 
 
-def _pack_fp4(card: Card, weights: Weights, experts: int) -> tuple[Layout, Tensor, Tensor]:
-    """Also returns the factor for each row that the re-coded scales leave over."""
+def _repack(card: Card, recoded: _Recoded, weights: Weights, experts: int) -> Tensor:
+    records = math.ceil(weights.rows / PANEL_ROWS) * math.ceil(weights.depth / CHUNK_DEPTH)
+    data = torch.empty((experts, records * recoded.layout.record_bytes), dtype=torch.uint8, device=card.device)
+    codes, scales = (part.contiguous().view(torch.uint8) for part in (recoded.codes, recoded.scales))
+    card.run(f"repack_{recoded.layout.name}", codes.view(experts, weights.rows, -1), scales, data)
+    return data
+
+
+def _recode_mxfp4(weights: Weights) -> _Recoded:
+    """A row's largest scale becomes 2^127, and a code is read as 2^-126 times its value."""
+    assert weights.scales is not None
+    scales = weights.scales.view(torch.uint8)
+    largest = scales.amax(-1)
+    factors = largest.view(torch.float8_e8m0fnu).float() / 2
+    return _Recoded(_MXFP4, weights.values, 254 - (largest[..., None] - scales).clamp_(max=254), factors)
+
+
+def _recode_nvfp4(weights: Weights) -> _Recoded:
     assert weights.scales is not None
     codes, scales = weights.values, weights.scales.view(torch.uint8)
-    if weights.format is WeightFormat.MXFP4:
-        layout, largest = _MXFP4, scales.amax(-1)
-        # A row's largest scale becomes 2^127, and a code is read as 2^-126 times its value.
-        recoded = 254 - (largest[..., None] - scales).clamp_(max=254)
-        factors = torch.where(largest == 255, torch.nan, largest.view(torch.float8_e8m0fnu).float() / 2)
-    else:
-        layout, sizes = _NVFP4, scales & 127
-        if bool((sizes != scales).any()):
-            codes = codes ^ (scales >> 7).repeat_interleave(8, dim=-1) * 0x88
-        recoded = _normalized_e4m3(card.device)[sizes.int()]
-        factors = torch.where(sizes.amax(-1) == 127, torch.nan, 256.0)
-    records = math.ceil(weights.rows / PANEL_ROWS) * math.ceil(weights.depth / CHUNK_DEPTH)
-    data = torch.empty((experts, records * layout.record_bytes), dtype=torch.uint8, device=card.device)
-    stacked = codes.reshape(experts, weights.rows, -1).contiguous()
-    card.run("repack_fp4", stacked, recoded.contiguous(), data, weights.format.block)
-    return layout, data, factors
+    sizes = scales & 127
+    if bool((sizes != scales).any()):
+        codes = codes ^ (scales >> 7).repeat_interleave(8, dim=-1) * 0x88
+    factors = torch.where(sizes.amax(-1) == 127, torch.nan, 256.0)
+    return _Recoded(_NVFP4, codes, _normalized_e4m3(codes.device)[sizes.int()], factors)
+
+
+def _recode_integers(weights: Weights) -> _Recoded:
+    assert weights.scales is not None
+    four_bit, scales = weights.format.is_four_bit, weights.scales.bfloat16()
+    if weights.offsets is not None:
+        fields = torch.stack((scales, weights.offsets.bfloat16()), dim=-1)
+        return _Recoded(_INT4_OFFSET if four_bit else _INT8_OFFSET, weights.values, fields)
+    if four_bit:
+        return _Recoded(_INT4, weights.values, scales)
+    return _Recoded(_INT8, weights.values, scales.repeat_interleave(weights.block // 16, dim=-1))
+
+
+def _recode_fp8(weights: Weights) -> _Recoded:
+    """A row's largest scale becomes 2^120, and a code is read as 2^-120 times its value."""
+    if weights.scales is None:
+        blocks = (*weights.values.shape[:-1], math.ceil(weights.depth / 32))
+        return _Recoded(_FP8, weights.values, weights.values.new_full(blocks, 2.0**120, dtype=torch.bfloat16))
+    scales = weights.scales.float()
+    largest = scales.abs().amax(-1).clamp(min=1e-30)
+    return _Recoded(_FP8, weights.values, (scales / largest[..., None] * 2.0**120).bfloat16(), largest)
+
+
+_RECODERS = {
+    WeightFormat.MXFP4: _recode_mxfp4,
+    WeightFormat.NVFP4: _recode_nvfp4,
+    WeightFormat.INT4: _recode_integers,
+    WeightFormat.INT8: _recode_integers,
+    WeightFormat.FP8: _recode_fp8,
+}
 
 
 def _normalized_e4m3(device: torch.device) -> Tensor:

@@ -131,7 +131,7 @@ class Products:
             self._multiply_with_cublas(x, matrix, activation, out)
             return
         arguments = (
-            *(matrix.layout.identifier, matrix.data, matrix.rows, matrix.row_scales, matrix.bias),
+            *(matrix.data, matrix.rows, matrix.row_scales, matrix.bias),
             *(*_encode(activation), x, out),
             *((routes.counts, routes.lists, routes.places) if routes else (None, None, None)),
         )
@@ -140,9 +140,9 @@ class Products:
                 self._card.multiprocessors * method.resident,
                 self._card.shared_bytes(method.resident),
             )
-            self._card.run("tiled_product", *arguments, method.tokens, method.panels, blocks, shared_bytes)
+            self._card.run(f"tiled_{matrix.layout.name}", *arguments, method.tokens, method.panels, blocks, shared_bytes)
         else:
-            self._card.run("direct_product", *arguments, method.tokens, method.strips, method.splits)
+            self._card.run(f"direct_{matrix.layout.name}", *arguments, method.tokens, method.strips, method.splits, method.ahead)
 
     def _multiply_with_cublas(
         self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor
@@ -175,7 +175,7 @@ class Products:
         choices = layer.routing.top_k + layer.routing.shared if layer else 1
         size = bucket(tokens) if tokens <= _LONGEST_TIMED else -(-tokens // 128) * 128
         key = (
-            matrix.layout.identifier,
+            matrix.layout.name,
             matrix.plain is None,
             matrix.experts,
             matrix.rows,

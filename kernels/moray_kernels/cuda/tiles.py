@@ -12,16 +12,18 @@ _STRIP_ROWS = 16
 
 @dataclass(frozen=True)
 class Direct:
-    """See direct.cu."""
+    """See direct.cuh."""
 
     tokens: int
     strips: int
     splits: int
+    ahead: int = 2
+    """Batches of weights that are prefetched into L2."""
 
 
 @dataclass(frozen=True)
 class Tiled:
-    """See tiled.cu."""
+    """See tiled.cuh."""
 
     tokens: int
     panels: int

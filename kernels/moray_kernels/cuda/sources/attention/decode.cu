@@ -20,7 +20,7 @@ struct Arguments {
   const int *slots, *positions;
   const float* sinks;
   float log2_scale;
-  int heads, wanted_splits, most_splits;
+  int heads, wanted_splits, most_splits, pages_ahead;
   float* partial_outputs;  // [row][head][split][element]
   float2* partial_totals;  // [row][head][split]: the largest score, and the sum of weights relative to it
 };
@@ -179,17 +179,32 @@ __global__ void __launch_bounds__(32 * kWarps, D == 64 ? 4 : sizeof(Kv) == 1 ? 3
   const auto keys_of = [&](int page) { return static_cast<const Kv*>(p.cache.keys) + p.cache.offset(page, kv_head, 0); };
   const auto values_of = [&](int page) { return static_cast<const Kv*>(p.cache.values) + p.cache.offset(page, kv_head, 0); };
 
+  // Registers hold one page. Later ones are asked into L2, each lane taking one line of the keys and values.
+  constexpr int kPageLines = kPageTokens * D * sizeof(Kv) / 128;
+  const auto prefetch = [&](int page) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(2 * kPageLines, 32); ++i) {
+      const int line = (32 * i + lane) % (2 * kPageLines);
+      prefetch_to_l2((line < kPageLines ? keys_of(page) : values_of(page)) + line % kPageLines * 128 / sizeof(Kv));
+    }
+  };
+
   Attender<Kv, D> attender{lane / 4, lane % 4};
-  int index = split * splits.pages_each + warp, next_page = page_at(index + kWarps);
-  const int first_page = page_at(index);
+  int index = split * splits.pages_each + warp;
+  // Lane l looks up the warp's l-th page from here, and the l-th of the 32 after those.
+  int pages = page_at(index + lane * kWarps), later_pages = page_at(index + (32 + lane) * kWarps);
+  const auto page_number = [&](int n) { return __shfl_sync(kAllLanes, n < 32 ? pages : later_pages, n); };
   attender.load_queries(p.q[row] + first_head * D, heads);
   if (index < end) {
-    attender.request_keys(keys_of(first_page));
-    attender.request_values(values_of(first_page), splits.tokens - index * kPageTokens);
+    attender.request_keys(keys_of(page_number(0)));
+    attender.request_values(values_of(page_number(0)), splits.tokens - index * kPageTokens);
   }
+  for (int n = 1; n < p.pages_ahead && index + n * kWarps < end; ++n) prefetch(page_number(n));
+
   // The next page's keys are requested as soon as this one's are used, and so are its values.
-  for (; index < end; index += kWarps) {
-    const int tokens = splits.tokens - index * kPageTokens, page_after = page_at(index + 2 * kWarps);
+  for (int n = 0; index < end; index += kWarps) {
+    if (p.pages_ahead && index + p.pages_ahead * kWarps < end) prefetch(page_number(n + p.pages_ahead));
+    const int tokens = splits.tokens - index * kPageTokens, next_page = page_number(n + 1);
     const bool more = index + kWarps < end;
     float scores[2][4] = {};
     attender.score(scores);
@@ -198,7 +213,7 @@ __global__ void __launch_bounds__(32 * kWarps, D == 64 ? 4 : sizeof(Kv) == 1 ? 3
     attender.weigh(weights, scores, p.log2_scale, tokens);
     attender.accumulate(weights);
     if (more) attender.request_values(values_of(next_page), tokens - kWarps * kPageTokens);
-    next_page = page_after;
+    if (++n == 32) n = 0, pages = later_pages, later_pages = page_at(index + (33 + lane) * kWarps);
   }
 
 #pragma unroll
@@ -277,7 +292,7 @@ __global__ void __launch_bounds__(32 * kWarps) merge_kernel(Arguments p) {
 // For the first `rows` tokens. A sequence gets `wanted_splits` blocks, or up to `most_splits` if it is long.
 void decode_attention(Tensor q, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table, Tensor slots,
                       Tensor positions, int rows, MaybeTensor sinks, double scale, int wanted_splits, int most_splits,
-                      MaybeTensor workspace) {
+                      int pages_ahead, MaybeTensor workspace) {
   const KvCache cache = describe_cache(keys, values, window, page_table);
   const int tokens = q.size(0), heads = q.size(1) / cache.head_size;
   MORAY_REQUIRE(rows <= tokens && heads % cache.kv_heads == 0) << "q does not match the batch or the cache";
@@ -291,7 +306,7 @@ void decode_attention(Tensor q, Tensor out, Tensor keys, Tensor values, int wind
                             flat<const int>(slots, "slots", rows),
                             flat<const int>(positions, "positions", rows),
                             flat<const float>(sinks, "sinks", heads),
-                            float(scale) * kLog2e, heads, wanted_splits, most_splits,
+                            float(scale) * kLog2e, heads, wanted_splits, most_splits, std::clamp(pages_ahead, 0, 16),
                             memory, reinterpret_cast<float2*>(memory + partials * cache.head_size)};
   const dim3 grid(cache.kv_heads * ceil_div(heads / cache.kv_heads, kHeadsAtOnce), rows, most_splits);
   with_constant<64, 128>(cache.head_size, "head size", [&](auto size) {

@@ -21,6 +21,7 @@
 namespace moray {
 
 using bf16 = __nv_bfloat16;
+using bf16x2 = __nv_bfloat162;
 using fp8 = __nv_fp8_e4m3;
 using Tensor = tvm::ffi::TensorView;
 using MaybeTensor = tvm::ffi::Optional<tvm::ffi::TensorView>;
@@ -32,6 +33,19 @@ constexpr bool kHopper = false;
 #endif
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Division by a number that the host knows, as one multiplication: the GPU has no instruction to divide.
+struct Divisor {
+  int divisor, shift = 0;
+  uint32_t multiplier;
+
+  Divisor(int divisor = 1) : divisor(divisor) {
+    while (int64_t{1} << shift < divisor) ++shift;
+    multiplier = ((uint64_t{1} << (31 + shift)) + divisor - 1) / divisor;
+  }
+  // For 0 <= value < 2^31.
+  __device__ int divide(int value) const { return __umulhi(2u * value, multiplier) >> shift; }
+};
 
 // A matrix whose rows are contiguous. The stride is 64 bits wide, so offsets are too.
 template <typename T>

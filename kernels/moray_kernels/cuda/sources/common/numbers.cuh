@@ -89,7 +89,12 @@ struct Octet {
 
 MORAY_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 MORAY_INLINE float silu(float x) { return x * sigmoid(x); }
-MORAY_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(__expf(x)); }
+
+// A series where 1 + e would lose e's digits: slowly decaying heads have tiny steps.
+MORAY_INLINE float softplus(float x) {
+  const float e = __expf(x);
+  return x > 20.0f ? x : e < 0.1f ? e * (1 - e * (1.0f / 2 - e * (1.0f / 3 - e * (1.0f / 4 - e * 0.2f)))) : __logf(1 + e);
+}
 
 // An unsigned integer that sorts as the float does.
 MORAY_INLINE uint32_t sort_key(float x) {
@@ -116,6 +121,20 @@ MORAY_INLINE T reduce_lanes(T value, Operation combine = {}) {
   }
   return value;
 }
+
+// The sum over this lane and those before it, within each aligned run of `Lanes`.
+template <int Lanes = 32, typename T>
+MORAY_INLINE T running_sum(T value, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance, Lanes);
+    if (lane % Lanes >= distance) value += earlier;
+  }
+  return value;
+}
+
+// Tells the compiler that all lanes have this value, so that it may use the uniform registers for it.
+MORAY_INLINE int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Over a block of whole warps; all threads get the result. Zero must be neutral for `combine`.
 template <typename T, typename Operation = Sum>

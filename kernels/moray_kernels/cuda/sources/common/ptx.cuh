@@ -52,6 +52,35 @@ MORAY_INLINE void copy_async(uint32_t target, const void* source, bool valid = t
                : "memory");
 }
 
+// The same, skipped unless `wanted`, and without a branch.
+MORAY_INLINE void copy_async_if(bool wanted, uint32_t target, const void* source, bool valid = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(target),
+               "l"(source), "r"(valid ? 16 : 0), "r"(int(wanted))
+               : "memory");
+}
+
+template <int Words>
+MORAY_INLINE void load_shared(uint32_t (&r)[Words], uint32_t address) {
+  if constexpr (Words == 1) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(r[0]) : "r"(address) : "memory");
+  } else if constexpr (Words == 2) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(r[0]), "=r"(r[1]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+  }
+}
+
+// True in one lane of a whole warp.
+MORAY_INLINE bool elect_one() {
+#ifdef MORAY_HOPPER
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
 MORAY_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int StillInFlight>
@@ -150,7 +179,7 @@ struct Barrier {
 #endif
 };
 
-// Orders ordinary shared-memory accesses before those of the copy engine and of wgmma.
+// Orders ordinary shared-memory accesses before those of the copy engine.
 MORAY_INLINE void fence_for_async_units() {
 #ifdef MORAY_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -13,7 +13,7 @@ struct Arguments {
   Rows<bf16> out;
   bf16* history;  // [slot][3][channel], oldest first
   const float *weight, *bias;
-  int channels;
+  int channels, decode_rows;
   const int* slots;
   const PrefillRow* prefill;
 
@@ -41,16 +41,19 @@ struct Filter {
 };
 
 __global__ void __launch_bounds__(kThreads) convolve_decode_kernel(Arguments p) {
-  const int token = blockIdx.y, channel = 8 * (blockIdx.x * kThreads + threadIdx.x);
+  const int channel = 8 * (blockIdx.x * kThreads + threadIdx.x);
   Filter filter(p, min(channel, p.channels - 8));
   begin_short_kernel();
   if (channel >= p.channels) return;
-  const int slot = p.slots[token];
+  // In a large batch a thread serves several rows, since its weights are more bytes than one row's data.
+  for (int token = blockIdx.y; token < p.decode_rows; token += gridDim.y) {
+    const int slot = p.slots[token];
 #pragma unroll
-  for (int i = 0; i < kHistory; ++i) filter.window[i] = load_as<uint4>(p.kept(slot, i) + channel);
-  filter.push(load_as<uint4>(p.x[token] + channel)).store(p.out[token] + channel);
+    for (int i = 0; i < kHistory; ++i) filter.window[i] = load_as<uint4>(p.kept(slot, i) + channel);
+    filter.push(load_as<uint4>(p.x[token] + channel)).store(p.out[token] + channel);
 #pragma unroll
-  for (int i = 0; i < kHistory; ++i) store_as(p.kept(slot, i) + channel, filter.window[i]);
+    for (int i = 0; i < kHistory; ++i) store_as(p.kept(slot, i) + channel, filter.window[i]);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p) {
@@ -98,9 +101,9 @@ void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, 
                       flat<bf16>(history, "history", 0, 16),
                       flat<const float>(weight, "weight", 4 * channels, 16),
                       flat<const float>(bias, "bias", channels, 16),
-                      channels,
+                      channels, decode_rows,
                       flat<const int>(slots, "slots", tokens)};
-  launch(convolve_decode_kernel, dim3(blocks, decode_rows), kThreads, 0, arguments);
+  launch(convolve_decode_kernel, dim3(blocks, std::min(decode_rows, 128)), kThreads, 0, arguments);
   if (!prefill.has_value()) return;
   arguments.prefill = prefill_rows(prefill.value());
   // One long row among many short ones would otherwise launch mostly empty blocks.

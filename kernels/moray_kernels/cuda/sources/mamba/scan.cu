@@ -60,21 +60,21 @@ MORAY_INLINE void fetch_chunk(const Arguments& p, const Place& place, int first,
   commit_copies();
 }
 
-// One warp, two tokens a lane. Tokens past the end get step 0, and so change nothing.
-MORAY_INLINE void compute_decays(const Arguments& p, const Place& place, int first, Decays& decays, int lane) {
+// One warp, two tokens a lane. They are read a chunk before they are needed, to hide the latency.
+MORAY_INLINE bf16x2 read_dt(const Arguments& p, const Place& place, int first, int lane) {
+  const auto of_token = [&](int t) { return p.dt[place.sequence.first_token + min(t, place.sequence.length - 1)][place.head]; };
+  return {of_token(first + 2 * lane), of_token(first + 2 * lane + 1)};
+}
+
+// Tokens past the end get step 0, and so change nothing.
+MORAY_INLINE void compute_decays(const Arguments& p, const Place& place, int first, bf16x2 dt, Decays& decays, int lane) {
   float steps[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int t = first + 2 * lane + i, last = place.sequence.length - 1;
-    const float step = p.step(place.sequence.first_token + min(t, last), place.head);
-    steps[i] = t <= last ? step : 0;
+    const float step = softplus(__bfloat162float(i ? dt.y : dt.x) + p.dt_bias[place.head]);
+    steps[i] = first + 2 * lane + i < place.sequence.length ? step : 0;
   }
-  float running = steps[0] + steps[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, running, distance);
-    if (lane >= distance) running += earlier;
-  }
+  const float running = running_sum(steps[0] + steps[1], lane);
   const float rate = p.decay_rate[place.head] * kLog2e, total = __shfl_sync(kAllLanes, running, 31);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -268,11 +268,13 @@ __global__ void __launch_bounds__(kThreads, N == 256 ? 1 : 2) scan_kernel(Argume
     mine.template exchange<State, true>(p, place);
   } else {
     // The first token warp has the fewest pairs of tokens, so it also prepares the next chunk's decays.
-    if (warp == 4) compute_decays(p, place, 0, memory.decays[0], lane);
+    bf16x2 dt = read_dt(p, place, kChunk, lane);
+    if (warp == 4) compute_decays(p, place, 0, read_dt(p, place, 0, lane), memory.decays[0], lane);
     for_each_chunk(p, place, memory, [&](int first, const auto& stage, int parity) {
       const Decays& decays = memory.decays[parity];
       if (warp == 4) {
-        compute_decays(p, place, first + kChunk, memory.decays[parity ^ 1], lane);
+        compute_decays(p, place, first + kChunk, dt, memory.decays[parity ^ 1], lane);
+        dt = read_dt(p, place, first + 2 * kChunk, lane);
         emit_tokens<N, BlockRows, 0>(p, place, first, memory, stage, decays, lane);
       } else if (warp == 5) {
         emit_tokens<N, BlockRows, 1>(p, place, first, memory, stage, decays, lane);

@@ -21,127 +21,181 @@ struct Arguments : Update {
   const PrefillRow* prefill;  // for settling: if it is there, it names the slots
 };
 
+// Adds up each of `values` over a row's lanes. At each exchange a lane passes half of its values on and
+// keeps the other half, so that it ends with only one sum: that of values[lane / (Lanes / Count)].
+template <int Lanes, int Count>
+MORAY_INLINE float scatter_sums(float (&values)[Count], int lane) {
+#pragma unroll
+  for (int kept = Count / 2, distance = Lanes / 2; kept > 0; kept /= 2, distance /= 2) {
+    const bool upper = lane & distance;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      const float mine = upper ? values[i + kept] : values[i], theirs = upper ? values[i] : values[i + kept];
+      values[i] = mine + __shfl_xor_sync(kAllLanes, theirs, distance);
+    }
+  }
+  return values[0];
+}
+
+// The tokens that are not yet in the stored state, as a block sees them. Places past the last hold zeros.
+template <int N, int BlockRows>
+struct Tokens {
+  uint4 b[kSteps][N / 8];
+  alignas(16) float x[BlockRows][kSteps + 4];  // padded against bank conflicts
+  alignas(16) float weights[kSteps], overlaps[kSteps];  // overlaps: B[j] · C
+  float decay;
+};
+
+template <typename State, int N, int BlockRows>
+struct Block {
+  using Share = RowShare<State, N>;
+  static constexpr int kPasses = BlockRows / Share::kRowsAtOnce;
+  const Arguments& p;
+  Tokens<N, BlockRows>& tokens;
+  int token, slot, head, first, rows;  // first: the block's first row within the head
+  int pending, current;                // current: the place of this step's token, or -1 when settling
+  Share shares[kPasses];
+  Octet c{};
+
+  static MORAY_INLINE int my_row(int pass) { return threadIdx.x / Share::kLanes + pass * Share::kRowsAtOnce; }
+  static MORAY_INLINE int lane() { return threadIdx.x % Share::kLanes; }
+  MORAY_INLINE int first_row() const { return head * p.head_size + first; }
+  MORAY_INLINE int64_t slot_head() const { return int64_t{slot} * p.heads + head; }
+  MORAY_INLINE bool appends() const { return current >= 0 && current < kSteps - 1; }
+
+  MORAY_INLINE void request_state() {
+    const State* source = p.state_row<State>(slot, first_row() + my_row(0));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      shares[pass] = {};
+      if (my_row(pass) < rows) shares[pass].load(source + pass * Share::kRowsAtOnce * N);
+    }
+  }
+
+  // Every kept token is requested before `pending` is known, and those past it are then selected away.
+  // The current token joins the kept ones, unless the state is written now.
+  template <bool Settle>
+  MORAY_INLINE void gather_tokens() {
+    constexpr int kEach = ceil_div(kSteps, Share::kRowsAtOnce);
+    const int group = p.group_of(head), x_step = threadIdx.x % kSteps, x_row = threadIdx.x / kSteps * 4;
+    bf16* kept_b = p.pending_b + (int64_t{slot} * p.groups + group) * kSteps * N + 8 * lane();
+    bf16* kept_x = p.pending_x + (slot_head() * kSteps + x_step) * p.head_size + first + x_row;
+    uint4 b[kEach], new_b{};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) b[i] = load_as<uint4>(kept_b + my_row(i) % kSteps * N);
+    uint2 x = x_row < rows ? load_as<uint2>(kept_x) : uint2{}, new_x{};
+    if constexpr (!Settle) {
+      new_b = Share::load_vector(p.b(token, group));
+      c = Octet::from(Share::load_vector(p.c(token, group)));
+      if (x_row < rows) new_x = load_as<uint2>(p.xbc[token] + first_row() + x_row);
+    }
+    if (threadIdx.x < 32) weigh_tokens<Settle>();
+
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int j = my_row(i);
+      if (j >= kSteps) break;
+      b[i] = j < pending ? b[i] : j == current ? new_b : uint4{};
+      tokens.b[j][lane()] = b[i];
+      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor) store_as(kept_b + j * N, new_b);
+      const float overlap = reduce_lanes<Share::kLanes>(Octet::from(b[i]).dot(c));
+      if (lane() == 0) tokens.overlaps[j] = overlap;
+    }
+    if (x_row < BlockRows) {
+      x = x_step < pending ? x : x_step == current ? new_x : uint2{};
+      if (x_step == current && appends() && x_row < rows) store_as(kept_x, x);
+      const float2 low = unpack(x.x), high = unpack(x.y);
+      tokens.x[x_row][x_step] = low.x, tokens.x[x_row + 1][x_step] = low.y;
+      tokens.x[x_row + 2][x_step] = high.x, tokens.x[x_row + 3][x_step] = high.y;
+    }
+  }
+
+  // One warp. Its lanes take the tokens newest first, so that a running sum gives the steps after each.
+  template <bool Settle>
+  MORAY_INLINE void weigh_tokens() const {
+    const int j = kSteps - 1 - threadIdx.x % kSteps;
+    float* kept = p.pending_steps + slot_head() * kSteps + j;
+    const float old_step = *kept, new_step = Settle ? 0 : p.step(token, head), rate = p.decay_rate[head];
+    const float step = j < pending ? old_step : j == current ? new_step : 0;
+    const float from_here = running_sum<kSteps>(step, threadIdx.x), after = __shfl_up_sync(kAllLanes, from_here, 1);
+    if (threadIdx.x >= kSteps) return;
+    tokens.weights[j] = j == kSteps - 1 ? step : step * __expf(rate * after);
+    if (j == 0) tokens.decay = expf(rate * from_here);
+    if (j == current && appends() && first == 0) *kept = step;
+  }
+
+  MORAY_INLINE void emit_outputs() const {
+    constexpr int kSharing = Share::kLanes / kPasses;  // lanes that end up with the same row
+    float from_state[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) from_state[pass] = shares[pass].values().dot(c);
+    float y = tokens.decay * scatter_sums<Share::kLanes>(from_state, lane());
+    const int row = my_row(lane() / kSharing), part = lane() % kSharing;
+    const float skip = p.skip[head];
+#pragma unroll
+    for (int i = 0; i < ceil_div(kSteps, kSharing); ++i) {
+      const int j = part * ceil_div(kSteps, kSharing) + i;
+      if (j < kSteps) y += (tokens.weights[j] * tokens.overlaps[j] + (j == current ? skip : 0)) * tokens.x[row][j];
+    }
+    y = reduce_lanes<kSharing>(y);
+    if (part == 0 && row < rows) p.y[token][first_row() + row] = __float2bfloat16(y);
+  }
+
+  MORAY_INLINE void write_state(int position) {
+    // Else the compiler keeps the floats that emit_outputs() made of the state, and runs out of registers.
+#pragma unroll
+    for (int i = 0; i < 4 * kPasses; ++i) asm volatile("" : "+r"((&shares[i / 4].pieces[0].x)[i % 4]));
+    constexpr int kTogether = kPasses < 4 ? kPasses : sizeof(State) == 4 ? 2 : 4;  // rows that share one read of each B
+#pragma unroll
+    for (int pass = 0; pass < kPasses; pass += kTogether) {
+      Octet states[kTogether];
+#pragma unroll
+      for (int i = 0; i < 8 * kTogether; ++i) states[i / 8][i % 8] = tokens.decay * shares[pass + i / 8].values()[i % 8];
+#pragma unroll 1
+      for (int j = 0; j < kSteps; j += 2) {
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          const Octet b = Octet::from(tokens.b[j + odd][lane()]);
+#pragma unroll
+          for (int r = 0; r < kTogether; ++r) {
+            const float input = tokens.weights[j + odd] * tokens.x[my_row(pass + r)][j + odd];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) states[r][i] += input * b[i];
+          }
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < kTogether; ++r) {
+        if (my_row(pass + r) < rows) Share::store(p, states[r], slot, first_row() + my_row(pass + r), position);
+      }
+    }
+  }
+};
+
 // The grid is (runs of rows in a head, heads, tokens). With Settle there is no current token.
 template <typename State, int N, int BlockRows, bool Settle>
-__global__ void __launch_bounds__(kUpdateThreads) deferred_kernel(Arguments p) {
-  using Share = RowShare<State, N>;
-  constexpr int kPasses = BlockRows / Share::kRowsAtOnce;
-  __shared__ uint4 all_b[kSteps][Share::kLanes];
-  __shared__ __align__(16) float all_x[kSteps][BlockRows + 4];
-  __shared__ float weights[kSteps], output_weights[kSteps];
+__global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5) deferred_kernel(const __grid_constant__ Arguments p) {
+  __shared__ Tokens<N, BlockRows> tokens;
   begin_long_kernel();
-
-  const int token = blockIdx.z, head = blockIdx.y, group = p.group_of(head), first = blockIdx.x * BlockRows;
-  const int rows = min(BlockRows, p.head_size - first), first_row = head * p.head_size + first;
-  const int my_row = threadIdx.x / Share::kLanes, lane = threadIdx.x % Share::kLanes;
+  const int token = blockIdx.z, first = blockIdx.x * BlockRows;
   const bool of_prefill = Settle && p.prefill;
   const int slot = of_prefill ? p.prefill[token].slot : p.slots[token];
   const int position = (of_prefill ? p.prefill[token].position : p.positions[token]) - Settle;
-  if (Settle ? slot == 0 : skip_padding(p, slot, token, first_row, rows)) return;
+  Block<State, N, BlockRows> block{p, tokens, token, slot, int(blockIdx.y), first, min(BlockRows, p.head_size - first)};
+  if (Settle ? slot == 0 : skip_padding(p, slot, token, block.first_row(), block.rows)) return;
 
-  const int64_t slot_head = int64_t{slot} * p.heads + head;
-  int* counts = p.pending_count + (slot_head * p.head_size + first) / kRowGroup;
-  const int pending = of_prefill && !p.prefill[token].has_state ? 0 : *counts & (kSteps - 1);
-  const int current = Settle ? -1 : pending, total = pending + !Settle;
-
-  Share shares[kPasses];
-  if (!Settle || pending) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = my_row + pass * Share::kRowsAtOnce;
-      if (row < rows) shares[pass].load(p.state_row<State>(slot, first_row + row));
-    }
-  }
-
-  // Everything below is requested before `pending` is known, and what lies past it is then selected away.
-  constexpr int kStepsEach = ceil_div(kSteps, Share::kRowsAtOnce);
-  bf16* kept_b = p.pending_b + (int64_t{slot} * p.groups + group) * kSteps * N;
-  uint4 b[kStepsEach], new_b{};
-#pragma unroll
-  for (int i = 0; i < kStepsEach; ++i) b[i] = load_as<uint4>(kept_b + (my_row + i * Share::kRowsAtOnce) % kSteps * N + 8 * lane);
-  const int x_step = threadIdx.x / (BlockRows / 4), x_row = threadIdx.x % (BlockRows / 4) * 4;
-  const bool moves_x = x_step < kSteps && x_row < rows;
-  bf16* kept_x = p.pending_x + (slot_head * kSteps + x_step) * p.head_size + first + x_row;
-  uint2 x = moves_x ? load_as<uint2>(kept_x) : uint2{}, new_x{};
-  Octet steps = Octet::load(p.pending_steps + slot_head * kSteps), c{};
-  float new_step = 0;
-  if constexpr (!Settle) {
-    new_b = Share::load_vector(p.b(token, group));
-    c = Octet::from(Share::load_vector(p.c(token, group)));
-    if (moves_x) new_x = load_as<uint2>(p.xbc[token] + first_row + x_row);
-    new_step = p.step(token, head);
-  }
-  const float rate = p.decay_rate[head], skip = p.skip[head];
-
-  // Lay out the tokens for the block, and keep the current one unless it is written now.
-  const bool writes = Settle ? pending > 0 : total == kSteps;
-  float all_steps = 0;
-#pragma unroll
-  for (int j = 0; j < kSteps; ++j) all_steps += steps[j] = j < pending ? steps[j] : j == current ? new_step : 0;
-  const float decay = expf(rate * all_steps);
-#pragma unroll
-  for (int i = 0; i < kStepsEach; ++i) {
-    const int j = my_row + i * Share::kRowsAtOnce;
-    if (j >= kSteps) break;
-    b[i] = j < pending ? b[i] : j == current ? new_b : uint4{};
-    all_b[j][lane] = b[i];
-    if (j == current && !writes && first == 0 && head % (p.heads / p.groups) == 0) store_as(kept_b + j * N + 8 * lane, new_b);
-    float own = 0, later = 0;
-#pragma unroll
-    for (int k = 0; k < kSteps; ++k) own += k == j ? steps[k] : 0, later += k > j ? steps[k] : 0;
-    const float weight = own * __expf(rate * later), overlap = reduce_lanes<Share::kLanes>(Octet::from(b[i]).dot(c));
-    if (lane == 0) weights[j] = weight, output_weights[j] = weight * overlap + (j == current ? skip : 0);
-  }
-  if (moves_x) {
-    x = x_step < pending ? x : x_step == current ? new_x : uint2{};
-    if (x_step == current && !writes) store_as(kept_x, x);
-    const float2 low = unpack(x.x), high = unpack(x.y);
-    store_as(&all_x[x_step][x_row], float4{low.x, low.y, high.x, high.y});
+  int* counts = p.pending_count + (block.slot_head() * p.head_size + first) / kRowGroup;
+  block.pending = of_prefill && !p.prefill[token].has_state ? 0 : *counts & (kSteps - 1);
+  block.current = Settle ? -1 : block.pending;
+  const bool writes = Settle ? block.pending > 0 : !block.appends();
+  if (!Settle || writes) {
+    block.request_state();
+    block.template gather_tokens<Settle>();
   }
   __syncthreads();
-  if (threadIdx.x < rows / kRowGroup) counts[threadIdx.x] = Settle || writes ? 0 : total;
-  if (!Settle && !writes && first == 0 && threadIdx.x == 0) p.pending_steps[slot_head * kSteps + pending] = new_step;
-
-  if constexpr (!Settle) {
-    // Lane j of a row brings token j's part of the output.
-    const float output_weight = lane < kSteps ? output_weights[lane] : 0;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = my_row + pass * Share::kRowsAtOnce;
-      if (row >= rows) break;
-      const float y = reduce_lanes<Share::kLanes>(decay * shares[pass].values().dot(c) + output_weight * all_x[lane % kSteps][row]);
-      if (lane == 0) p.y[token][first_row + row] = __float2bfloat16(y);
-    }
-  }
-  if (!writes) return;
-
-  constexpr int kTogether = kPasses < 2 ? kPasses : 2;  // rows that share one read of each B
-#pragma unroll
-  for (int pass = 0; pass < kPasses; pass += kTogether) {
-    const int row = my_row + pass * Share::kRowsAtOnce;
-    if (row >= rows) break;
-    Octet states[kTogether];
-#pragma unroll
-    for (int r = 0; r < kTogether; ++r) {
-      states[r] = shares[pass + r].values();
-#pragma unroll
-      for (int i = 0; i < 8; ++i) states[r][i] *= decay;
-    }
-#pragma unroll 2
-    for (int j = 0; j < kSteps; ++j) {
-      const Octet b_j = Octet::from(all_b[j][lane]);
-#pragma unroll
-      for (int r = 0; r < kTogether; ++r) {
-        const float input = weights[j] * all_x[j][row + r * Share::kRowsAtOnce];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) states[r][i] += input * b_j[i];
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < kTogether; ++r) {
-      if (row + r * Share::kRowsAtOnce < rows) Share::store(p, states[r], slot, first_row + row + r * Share::kRowsAtOnce, position);
-    }
-  }
+  if (threadIdx.x < block.rows / kRowGroup) counts[threadIdx.x] = block.appends() ? block.pending + 1 : 0;
+  if constexpr (!Settle) block.emit_outputs();
+  if (writes) block.write_state(position);
 }
 
 Arguments with_pending(const Update& update, const Tensor& state, Tensor x, Tensor b, Tensor steps, Tensor count) {

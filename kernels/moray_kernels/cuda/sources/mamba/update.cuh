@@ -87,7 +87,7 @@ struct RowInput {
   float decay, input, skip;
 
   static MORAY_INLINE RowInput of(const Update& p, int token, int row) {
-    const int head = row / p.head_size;
+    const int head = p.head_rows.divide(row);
     const float step = p.step(token, head), x = __bfloat162float(p.xbc[token][row]);
     return {expf(step * p.decay_rate[head]), step * x, p.skip[head] * x};
   }
@@ -105,7 +105,7 @@ struct RowRun {
   int token, slot, group, first, count;
 
   MORAY_INLINE RowRun(const Update& p, int longest) : token(blockIdx.z), slot(p.slots[token]), group(blockIdx.y) {
-    const int group_rows = p.heads / p.groups * p.head_size;
+    const int group_rows = p.group_heads.divisor * p.head_size;
     first = group * group_rows + blockIdx.x * longest;
     count = min(longest, group_rows - int(blockIdx.x) * longest);
   }

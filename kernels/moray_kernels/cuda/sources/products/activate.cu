@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(256) activate_kernel(Arguments p) {
 }  // namespace
 
 void activate(int kind, double limit, double alpha, Tensor x, Tensor out) {
-  const Activation activation{kind, float(limit), float(alpha)};
+  const Activation activation = Activation::of(kind, limit, alpha);
   const int tokens = out.size(0), width = out.size(1);
   MORAY_REQUIRE(width % 8 == 0) << "an activation's width must be a multiple of 8";
   const Arguments arguments{matrix<const bf16>(x, "x", tokens, activation.gated() ? 2 * width : width),

@@ -6,20 +6,20 @@
 #pragma once
 
 #include "activation.cuh"
-#include "formats.cuh"
+#include "layouts.cuh"
 
 namespace moray {
 
 struct Product {
   const uint8_t* weights;
   int64_t expert_bytes;
-  int experts, rows, depth;
+  int experts, rows, depth, chunks;
   const float* row_scales;  // [expert][row], or null
   const float* bias;        // the same
   Activation activation;
 
   Rows<const bf16> x;
-  int fan_out;  // output row r reads input row r / fan_out
+  Divisor fan_out;  // output row r reads input row r / fan_out
   int outputs;  // tokens, or assignments
   Rows<bf16> out;
   Rows<float> wide_out;  // used instead, if it is there
@@ -28,12 +28,14 @@ struct Product {
   Rows<const int> lists;
   const int2* places;  // [assignment]: its expert, and its index in that expert's list
 
-  MORAY_INLINE WeightView weights_of(int expert) const { return {weights + expert * expert_bytes, rows, depth}; }
+  MORAY_INLINE WeightView weights_of(int expert) const { return {weights + expert * expert_bytes, rows, depth, chunks}; }
+  MORAY_INLINE int input_row(int output_row) const { return fan_out.divide(output_row); }
   MORAY_INLINE int output_row(int expert, int index) const { return counts ? lists[expert][index] : index; }
 };
 
 // Scale, bias and activation for a lane's two neighbouring matrix rows.
 struct Epilogue {
+  enum { kPlain, kGated, kWide };
   int row;
   float2 scale{1, 1}, bias{0, 0};
 
@@ -44,13 +46,15 @@ struct Epilogue {
     if (p.bias) bias = __ldg(reinterpret_cast<const float2*>(p.bias + index));
   }
 
-  MORAY_INLINE void store(const Product& p, int output_row, float even, float odd) const {
-    if (row >= p.rows) return;
+  // A negative `output_row` stores nothing.
+  template <typename Kind>
+  MORAY_INLINE void store(Kind, const Product& p, int output_row, float even, float odd) const {
     even = even * scale.x + bias.x;
     odd = odd * scale.y + bias.y;
-    if (p.activation.gated()) {
+    if (output_row < 0 || row >= p.rows) return;
+    if constexpr (Kind::value == kGated) {
       p.out[output_row][row / 2] = __float2bfloat16(p.activation.gate(even, odd));
-    } else if (p.wide_out.data) {
+    } else if constexpr (Kind::value == kWide) {
       store_as(p.wide_out[output_row] + row, float2{even, odd});
     } else {
       store_as(p.out[output_row] + row, pack(p.activation.plain(even), p.activation.plain(odd)));
@@ -58,28 +62,38 @@ struct Epilogue {
   }
 };
 
+// Decides once, outside a loop of stores.
+template <typename Body>
+MORAY_INLINE void with_epilogue_kind(const Product& p, Body body) {
+  if (p.activation.gated()) return body(std::integral_constant<int, Epilogue::kGated>{});
+  if (p.wide_out.data) return body(std::integral_constant<int, Epilogue::kWide>{});
+  body(std::integral_constant<int, Epilogue::kPlain>{});
+}
+
 // The arguments that both kernels' entry points begin with.
 #define MORAY_PRODUCT_PARAMETERS                                                                                   \
-  int format, Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit,    \
+  Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit,    \
       double alpha, Tensor x, Tensor out, MaybeTensor counts, MaybeTensor lists, MaybeTensor places
 #define MORAY_PRODUCT_ARGUMENTS \
-  format, weights, rows, row_scales, bias, activation, limit, alpha, x, out, counts, lists, places
+  weights, rows, row_scales, bias, activation, limit, alpha, x, out, counts, lists, places
 
-inline Product describe_product(MORAY_PRODUCT_PARAMETERS) {
+template <typename Format>
+Product describe_product(MORAY_PRODUCT_PARAMETERS) {
   MORAY_REQUIRE(x.ndim() == 2 && out.ndim() == 2 && weights.ndim() == 2) << "x, out and weights must be matrices";
   Product p{};
   p.experts = weights.size(0), p.rows = rows, p.depth = x.size(1), p.outputs = out.size(0);
   MORAY_REQUIRE(rows % 2 == 0 && p.depth % 8 == 0) << "a product needs even rows, and a depth that is a multiple of 8";
-  with_format(format, [&](auto kind) { p.expert_bytes = decltype(kind)::matrix_bytes(rows, p.depth); });
+  p.chunks = ceil_div(p.depth, kChunkDepth), p.expert_bytes = Format::matrix_bytes(rows, p.depth);
   MORAY_REQUIRE(weights.size(1) == p.expert_bytes) << "x's width does not match the weights";
   p.weights = flat<const uint8_t>(weights, "weights", 0, 16);
   p.row_scales = flat<const float>(row_scales, "row_scales", int64_t{p.experts} * rows, 8);
   p.bias = flat<const float>(bias, "bias", int64_t{p.experts} * rows, 8);
-  p.activation = {activation, float(limit), float(alpha)};
+  p.activation = Activation::of(activation, limit, alpha);
   p.x = matrix<const bf16>(x, "x", x.size(0), p.depth);
-  p.fan_out = x.size(0) ? p.outputs / x.size(0) : 1;
-  MORAY_REQUIRE(p.outputs == p.fan_out * x.size(0) && p.fan_out >= 1 && (counts.has_value() || p.fan_out == 1))
+  const int fan_out = x.size(0) ? p.outputs / x.size(0) : 1;
+  MORAY_REQUIRE(p.outputs == fan_out * x.size(0) && fan_out >= 1 && (counts.has_value() || fan_out == 1))
       << "out has the wrong number of rows";
+  p.fan_out = fan_out;
   if (holds<float>(out) && activation == Activation::kNone) {
     p.wide_out = matrix<float>(out, "out", p.outputs, rows, 8);
   } else {

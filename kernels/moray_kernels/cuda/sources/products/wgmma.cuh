@@ -7,8 +7,9 @@
 namespace moray {
 
 // Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight rows that lie 1024 bytes apart.
+// The address is in units of 16 bytes. Without clusters it has no bits above those of its field.
 MORAY_INLINE uint64_t swizzled_rows_descriptor(uint32_t address) {
-  return (address & 0x3FFFF) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+  return address | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
 
 MORAY_INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,14 @@
+// Each file in formats/ compiles the product kernels for one weight format, so that they build side by side.
+#pragma once
+
+#include "direct.cuh"
+#include "repack.cuh"
+#include "tiled.cuh"
+
+#define MORAY_EXPORT_PRODUCTS(name, ...)                                            \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(direct_##name, (moray::direct::run<__VA_ARGS__>)); \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(tiled_##name, (moray::tiled::run<__VA_ARGS__>))
+
+#define MORAY_EXPORT_PACKED_PRODUCTS(name, ...)            \
+  MORAY_EXPORT_PRODUCTS(name, moray::Packed<__VA_ARGS__>); \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(repack_##name, (moray::repack::run<moray::Packed<__VA_ARGS__>>))

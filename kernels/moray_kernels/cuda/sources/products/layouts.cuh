@@ -1,0 +1,220 @@
+// How weights lie in memory, and how they reach the tensor core's A operand.
+//
+// A matrix is cut into panels of 64 rows, and along its depth into chunks of 64. A warp multiplies one
+// strip (16 rows) of a chunk as four fragments of 16x16. Fragment rows g and g+8 are the strip's rows 2g
+// and 2g+1, so that a lane ends up with two neighbouring outputs: a gate and its up.
+//
+// A format gives a lane its share of a strip in two ways:
+//   from_shared  in the tensor core's own order of depth, which wgmma needs;
+//   from_global  in an order that lets weights and activations both be read 16 bytes at a time. Any order
+//                of depth gives the same sum, if the activations follow it.
+#pragma once
+
+#include "codecs.cuh"
+
+namespace moray {
+
+constexpr int kPanelRows = 64;
+constexpr int kStripRows = 16;
+constexpr int kChunkDepth = 64;
+constexpr int kStageChunks = 2;
+constexpr int kFetchingThreads = 128;
+
+// One expert's matrix.
+struct WeightView {
+  const uint8_t* data;
+  int rows, depth, chunks;
+};
+
+// Quantised weights, repacked as one record for each (panel, chunk), chunks adjacent:
+//   codes   [plane][strip 4][fragment 4][g 8][t 4] words
+//   scales  [strip 4][g 8][block][field][row 2]
+template <typename Codec_>
+struct Packed {
+  using Codec = Codec_;
+  using Scales = typename Codec::Scales;
+  static constexpr int kPlanes = Codec::kPlanes, kPlaneBytes = 2048;
+  static constexpr int kBlocks = kChunkDepth / Codec::kBlockDepth;
+  static constexpr int kScaleBytes = kBlocks * sizeof(Scales);  // for two rows
+  static constexpr int kRecordBytes = kPlanes * kPlaneBytes + 32 * kScaleBytes;
+  static constexpr int kChunksInRegisters = 4 / kPlanes;
+
+  static __host__ __device__ int64_t matrix_bytes(int rows, int depth) {
+    return int64_t{kRecordBytes} * ceil_div(rows, kPanelRows) * ceil_div(depth, kChunkDepth);
+  }
+
+  static MORAY_INLINE const uint8_t* record(WeightView weights, int panel, int chunk) {
+    return weights.data + (int64_t{panel} * weights.chunks + chunk) * kRecordBytes;
+  }
+
+  static MORAY_INLINE int scale_offset(int strip, int g) { return kPlanes * kPlaneBytes + (strip * 8 + g) * kScaleBytes; }
+
+  // Lane 4g+t takes all of depths 16t to 16t+15, which have one scale.
+  static MORAY_INLINE int share_depth(int lane, int half) { return lane % 4 * 16 + half * 8; }
+
+  struct Share {
+    uint4 codes[kPlanes];
+    uint32_t scales[Codec::kFields];
+
+    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const {
+      uint32_t words[kPlanes];
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) words[plane] = (&codes[plane].x)[i];
+      Codec::dequantize(a, words, scales, 0);
+    }
+  };
+
+  // A lane's way along one strip.
+  struct Reader {
+    const uint8_t *codes, *scales, *line;
+
+    MORAY_INLINE Reader(WeightView weights, int strip, int lane) {
+      const uint8_t* first = record(weights, strip / 4, 0);
+      codes = first + (strip % 4 * 32 + lane % 4 * 8 + lane / 4) * 16;
+      scales = first + scale_offset(strip % 4, lane / 4) + lane % 4 * kBlocks / 4 * sizeof(Scales);
+      const int piece = lane % (8 * kPlanes);
+      line = piece < 4 * kPlanes ? first + piece / 4 * kPlaneBytes + strip % 4 * 512 + piece % 4 * 128 : scales;
+    }
+
+    MORAY_INLINE Share from_global(WeightView, int chunk, int) const {
+      Share share;
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) share.codes[plane] = load_streaming(codes + chunk * kRecordBytes + plane * kPlaneBytes);
+      const Scales loaded = __ldg(reinterpret_cast<const Scales*>(scales + chunk * kRecordBytes));
+      if constexpr (Codec::kFields == 2) {
+        share.scales[0] = loaded.x, share.scales[1] = loaded.y;
+      } else {
+        share.scales[0] = loaded;
+      }
+      return share;
+    }
+
+    // 32 / kChunksInRegisters neighbouring lanes cover a chunk between them.
+    MORAY_INLINE void prefetch(int chunk) const { prefetch_to_l2(line + chunk * kRecordBytes); }
+  };
+
+  // Copies a tile's weights to shared memory, [panel][chunk], a stage at a time.
+  struct Fetcher {
+    static constexpr int kPanelBytes = kStageChunks * kRecordBytes;
+    const uint8_t* source;
+    int offset;  // within a stage; negative if this thread has nothing to copy
+
+    // Each fetching warp takes one panel.
+    MORAY_INLINE Fetcher(WeightView weights, int first_panel, int panels, int warp, int lane) {
+      const int within = kHopper ? 0 : 16 * lane;
+      source = record(weights, first_panel + warp, 0) + within;
+      offset = warp < panels ? warp * kPanelBytes + within : -1;
+    }
+
+    MORAY_INLINE void fetch(uint32_t target, WeightView, int, int chunks, int lane, Barrier landed) {
+      if (offset < 0) return;
+#ifdef MORAY_HOPPER
+      if (elect_one()) landed.copy_in_bulk(target + offset, source, chunks * kRecordBytes);
+#else
+#pragma unroll
+      for (int done = 0; done < kPanelBytes; done += 512) {
+        copy_async_if(done + 16 * lane < chunks * kRecordBytes, target + offset + done, source + done);
+      }
+#endif
+      source += kPanelBytes;
+    }
+  };
+
+  // Where a lane's codes and scales lie within a record in shared memory.
+  static MORAY_INLINE int2 shared_offsets(int strip, int lane) { return {(strip * 32 + lane) * 16, scale_offset(strip, lane / 4)}; }
+
+  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
+    uint32_t planes[kPlanes][4], scales[kScaleBytes / 4];
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
+    load_shared(scales, record + offsets.y);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t words[kPlanes];
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) words[plane] = planes[plane][i];
+      Codec::dequantize(a[i], words, scales, i * kBlocks / 4);
+    }
+  }
+};
+
+// Plain row-major bfloat16, so that cuBLAS can read the same copy.
+struct Bf16 {
+  static constexpr int kRecordBytes = kPanelRows * kChunkDepth * 2;
+  static constexpr int kChunksInRegisters = 2;
+
+  static __host__ __device__ int64_t matrix_bytes(int rows, int depth) { return int64_t{2} * rows * depth; }
+
+  // Rows past the end repeat the last one; their results are dropped.
+  static MORAY_INLINE const bf16* row_of(WeightView weights, int row) {
+    return reinterpret_cast<const bf16*>(weights.data) + int64_t{min(row, weights.rows - 1)} * weights.depth;
+  }
+
+  // Lane 4g+t takes depths 8t to 8t+7 and those 32 further on, so that each load covers whole sectors.
+  static MORAY_INLINE int share_depth(int lane, int half) { return lane % 4 * 8 + half * 32; }
+
+  struct Share {
+    uint4 pieces[2][2];  // [row][half]
+
+    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) a[r] = (&pieces[r % 2][r / 2].x)[i];
+    }
+  };
+
+  struct Reader {
+    const bf16 *rows[2], *line;
+
+    MORAY_INLINE Reader(WeightView weights, int strip, int lane)
+        : rows{row_of(weights, strip * kStripRows + lane / 4 * 2), row_of(weights, strip * kStripRows + lane / 4 * 2 + 1)},
+          line(row_of(weights, strip * kStripRows + lane % 16)) {}
+
+    MORAY_INLINE Share from_global(WeightView weights, int chunk, int lane) const {
+      Share share;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int column = chunk * kChunkDepth + share_depth(lane, i % 2);
+        share.pieces[i / 2][i % 2] = column < weights.depth ? load_streaming(rows[i / 2] + column) : uint4{};
+      }
+      return share;
+    }
+
+    MORAY_INLINE void prefetch(int chunk) const { prefetch_to_l2(line + chunk * kChunkDepth); }
+  };
+
+  // ldmatrix reads every other row, so those are the rows that must fall in different banks.
+  static MORAY_INLINE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row / 2 % 8)) * 16; }
+
+  struct Fetcher {
+    static constexpr int kPanelBytes = kStageChunks * kRecordBytes;
+    int first_row, panels, row;
+
+    MORAY_INLINE Fetcher(WeightView, int first_panel, int panels, int warp, int lane)
+        : first_row(first_panel * kPanelRows), panels(panels), row(4 * warp + lane / 8) {}
+
+    MORAY_INLINE void fetch(uint32_t target, WeightView weights, int chunk, int, int lane, Barrier) const {
+      const int column = chunk * kChunkDepth + lane % 8 * 8;
+#pragma unroll 1
+      for (int down = row; down < panels * kPanelRows; down += kFetchingThreads / 8) {
+        const bf16* source = row_of(weights, first_row + down);
+#pragma unroll
+        for (int c = 0; c < kStageChunks; ++c) {
+          const bool valid = column + c * kChunkDepth < weights.depth;
+          copy_async(target + down / kPanelRows * kPanelBytes + c * kRecordBytes + swizzled(down % kPanelRows, lane % 8),
+                     source + (valid ? column + c * kChunkDepth : 0), valid);
+        }
+      }
+    }
+  };
+
+  static MORAY_INLINE int2 shared_offsets(int strip, int lane) {
+    return {swizzled(strip * kStripRows + lane % 8 * 2 + lane / 8 % 2, lane / 16), 0};
+  }
+
+  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_matrices(a[i], record + (offsets.x ^ 32 * i));
+  }
+};
+
+}  // namespace moray
