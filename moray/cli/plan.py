@@ -137,7 +137,8 @@ def _flags(plan: "MemoryPlan") -> dict[str, int]:
 
 
 def _command(settings: ServerSettings, flags: dict[str, int]) -> str:
-    given = settings.model_dump(include=set(EngineSettings.model_fields) - {"model"}, exclude_defaults=True)
+    others = set(EngineSettings.model_fields) - {"model", *flags}
+    given = settings.model_dump(include=others, exclude_defaults=True)
     words = ["moray", "serve", settings.model]
     for name, value in (given | flags).items():
         if isinstance(value, bool):

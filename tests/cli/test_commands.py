@@ -104,3 +104,13 @@ def test_bench_fails_on_a_short_request(folder):
         result = run_moray("bench", "--server", server.address, "--rows", "2", status=1)
     assert "gave 5 tokens instead of 1024" in result.stderr
     assert result.stdout == ""
+
+
+def test_bench_has_llama_benchs_rows(server):
+    lines = run_moray("bench", "--server", server.address, "--json", "--rows", "pp512,tg128").stdout
+    pp512, tg128 = map(json.loads, lines.splitlines())
+    for result, lengths, counted in ((pp512, (512, 1), 512), (tg128, (1, 128), 128)):
+        assert (result["concurrency"], result["input_len"], result["output_len"]) == (1, *lengths)
+        # A mean of rates is at least the rate at the mean time, which is rounded to a millisecond.
+        assert result["tok_s"] >= 0.99 * counted / (result["seconds"] + 0.001)
+        assert result["tok_s_stdev"] >= 0

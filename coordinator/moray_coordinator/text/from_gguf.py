@@ -9,9 +9,12 @@ from moray_worker.checkpoint.gguf.tokenizer import named_tokens, tokenizer_defin
 from moray_worker.errors import StartupError
 
 
-def load_gguf_text(gguf: Gguf, vocab_size: int) -> tuple[Tokenizer | None, ChatTemplate | None]:
+def load_gguf_text(
+    gguf: Gguf, vocab_size: int, source: str | None = None
+) -> tuple[Tokenizer | None, ChatTemplate | None]:
+    """`source` takes the place of the file's own template."""
     fields = gguf.fields
-    definition, source = tokenizer_definition(fields), fields.get("tokenizer.chat_template")
+    definition, source = tokenizer_definition(fields), source or fields.get("tokenizer.chat_template")
     if definition is None:
         return None, None
     try:

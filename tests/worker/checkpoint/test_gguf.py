@@ -19,7 +19,7 @@ from tests.support.gguf_files import dequantized_copy, q4_k_m, write_gguf, write
 from tests.support.oracle import Oracle
 from tests.support.ranks import load_on_cpu, logprobs_on_ranks, sequence_logits
 
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q4_K", "Q5_K", "Q6_K"]
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 TOKENS = [0, *random.Random(0).choices(range(323), k=38), 322]
 CHUNKS = [30, 1, 1, 7, 1]
 

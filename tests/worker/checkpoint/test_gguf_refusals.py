@@ -67,8 +67,8 @@ def test_a_damaged_file_is_named(tmp_path, source, damage, words):
 
 
 def test_another_type_is_refused_by_name(tmp_path, source):
-    path = write_gguf(source, tmp_path / "m.gguf", lambda name: "Q5_0" if "ffn_up" in name else "Q4_0")
-    assert_refused(path, "blk.0.ffn_up.weight", "type Q5_0", "Q4_K")
+    path = write_gguf(source, tmp_path / "m.gguf", lambda name: "TQ2_0" if "ffn_up" in name else "Q4_0")
+    assert_refused(path, "blk.0.ffn_up.weight", "type TQ2_0", "Q4_K")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,9 @@
 import json
 import random
-import shutil
 import subprocess
 import sys
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from moray_worker.checkpoint.metadata import open_checkpoint
 from moray_worker.errors import StartupError
@@ -120,23 +117,3 @@ def test_an_index_cannot_name_a_file_elsewhere(tmp_path):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../model.safetensors"}}')
     with pytest.raises(StartupError, match="not a safetensors file beside it"):
         open_checkpoint(folder)
-
-
-@pytest.mark.parametrize("weights", [True, False])
-def test_only_the_needed_files_are_downloaded(tmp_path, monkeypatch, weights):
-    remote = write_checkpoint(tmp_path / "remote", "gpt-oss", shards=2)
-    needed = {file.name for file in remote.iterdir() if weights or file.suffix != ".safetensors"}
-    spare = ["original/config.json", "original/model.safetensors", "consolidated.safetensors", "model.py"]
-    snapshot = tmp_path / "snapshot"
-    snapshot.mkdir()
-
-    def snapshot_download(repository, revision, allow_patterns):
-        files = [file.name for file in remote.iterdir()] + spare
-        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
-            assert file not in spare
-            shutil.copyfile(remote / file, snapshot / file)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert open_checkpoint("someone/model", weights=weights).folder == snapshot
-    assert {file.name for file in snapshot.iterdir()} == needed

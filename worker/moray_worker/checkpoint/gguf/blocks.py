@@ -50,6 +50,22 @@ def _q4_1(blocks: Tensor) -> _Unpacked:
     return _nibbles(blocks[..., 4:], 16), scales, 8 * scales + _half(blocks, 2)
 
 
+def _q5_codes(packed: Tensor) -> Tensor:
+    """Centred. Four bytes hold the fifth bits, in order, and sixteen more the nibbles."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=packed.device)
+    fifth_bits = (packed[..., :4, None] >> shifts & 1).flatten(-2)
+    return (_nibbles(packed[..., 4:], 16) | fifth_bits << 4).view(torch.int8) - 16
+
+
+def _q5_0(blocks: Tensor) -> _Unpacked:
+    return _q5_codes(blocks[..., 2:]), _half(blocks, 0), None
+
+
+def _q5_1(blocks: Tensor) -> _Unpacked:
+    scales = _half(blocks, 0).float()
+    return _q5_codes(blocks[..., 4:]), scales, 16 * scales + _half(blocks, 2)
+
+
 def _q8_0(blocks: Tensor) -> _Unpacked:
     return blocks[..., 2:].view(torch.int8), _half(blocks, 0), None
 
@@ -80,6 +96,8 @@ _INT4, _INT8 = WeightFormat.INT4, WeightFormat.INT8
 _BLOCK_TYPES = {
     "Q4_0": _BlockType(Storage(_INT4, 32), _q4_0, {0: 1 / 4.64}),
     "Q4_1": _BlockType(Storage(_INT4, 32, offsets=True), _q4_1, {0: 1 / 4.61, 2: -7.5 / 4.61}),
+    "Q5_0": _BlockType(Storage(_INT8, 32), _q5_0, {0: 1 / 9.25}),
+    "Q5_1": _BlockType(Storage(_INT8, 32, offsets=True), _q5_1, {0: 1 / 9.23, 2: -15.5 / 9.23}),
     "Q8_0": _BlockType(Storage(_INT8, 32), _q8_0, {0: 1 / 74}),
     "Q4_K": _BlockType(Storage(_INT4, 32, offsets=True), _q4_k, {0: 1 / 258, 2: 7.5 / 258}),
     "Q5_K": _BlockType(Storage(_INT8, 32, offsets=True), _q5_k, {0: 1 / 527, 2: 15.5 / 527}),

@@ -34,19 +34,25 @@ def part_names(file: str) -> list[str]:
     return [f"{file[: match.start()]}-{n:05}-of-{match[2]}.gguf" for n in range(1, max(int(match[2]), 1) + 1)]
 
 
-def read_gguf(file: str, opener: Opener = lambda file: Path(file).open("rb")) -> Gguf:  # noqa: SIM115
-    parts = part_names(file)
+def read_gguf(file: str) -> Gguf:
     try:
-        headers = [_read_part(part, index, len(parts), opener) for index, part in enumerate(parts)]
-        tensors: dict[str, StoredTensor] = {}
-        for name, tensor in (item for header in headers for item in header.tensors.items()):
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise StartupError(f"tensor {name!r} is in both {tensors[name].file} and {tensor.file}")
-        divisors = _read_divisors(tensors.pop(ROPE_DIVISORS), opener) if ROPE_DIVISORS in tensors else None
+        return read_gguf_through(lambda part: Path(part).open("rb"), file)  # noqa: SIM115
     except FileNotFoundError as error:
-        raise StartupError(f"{error.filename or error} is missing; {file} has {len(parts)} parts") from None
+        raise StartupError(
+            f"{error.filename} is missing; the model has {len(part_names(file))} parts"
+        ) from None
     except OSError as error:
-        raise StartupError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+        raise StartupError(f"cannot read {file}: {error}") from None
+
+
+def read_gguf_through(opener: Opener, file: str) -> Gguf:
+    parts = part_names(file)
+    headers = [_read_part(part, index, len(parts), opener) for index, part in enumerate(parts)]
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in (item for header in headers for item in header.tensors.items()):
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise StartupError(f"tensor {name!r} is in both {tensors[name].file} and {tensor.file}")
+    divisors = _read_divisors(tensors.pop(ROPE_DIVISORS), opener) if ROPE_DIVISORS in tensors else None
     return Gguf(Config(headers[0].fields, Path(parts[0]).name), tensors, divisors)
 
 

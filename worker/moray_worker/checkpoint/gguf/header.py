@@ -33,6 +33,9 @@ _TYPE_NUMBERS = {
     8: TensorType("Q8_0", 32, 34),
     2: TensorType("Q4_0", 32, 18),
     3: TensorType("Q4_1", 32, 20),
+    # Q4_K_M and Q5_K_M files fall back to these two where a row is not whole blocks of 256.
+    6: TensorType("Q5_0", 32, 22),
+    7: TensorType("Q5_1", 32, 24),
     12: TensorType("Q4_K", 256, 144),
     13: TensorType("Q5_K", 256, 176),
     14: TensorType("Q6_K", 256, 210),

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from moray_worker.checkpoint.download import download, hub_errors
-from moray_worker.checkpoint.gguf.files import PART_SUFFIX, Gguf, part_names, read_gguf
+from moray_worker.checkpoint.gguf.files import PART_SUFFIX, Gguf, part_names, read_gguf, read_gguf_through
 from moray_worker.errors import StartupError
 
 _HEADER_BLOCK_BYTES = 4 << 20
@@ -27,11 +28,8 @@ def open_hub_gguf(model: str, *, weights: bool) -> tuple[Gguf, Path | None]:
         parts = part_names(name)
         cached = [try_to_load_from_cache(repository, part, revision=info.sha) for part in parts]
         if not weights and not all(isinstance(path, str) for path in cached):
-            files = HfFileSystem()
-            return read_gguf(
-                f"{repository}/{name}",
-                lambda file: files.open(file, revision=info.sha, block_size=_HEADER_BLOCK_BYTES),
-            ), None
+            opener = partial(HfFileSystem().open, revision=info.sha, block_size=_HEADER_BLOCK_BYTES)
+            return read_gguf_through(opener, f"{repository}/{name}"), None
     path = download(repository, tuple(parts)) / name
     return read_gguf(str(path)), path
 

@@ -1,0 +1,106 @@
+import argparse
+import json
+import shlex
+
+import pytest
+import torch
+
+from moray.cli import plan
+from moray.cli.main import build_parser
+from moray.cli.server_flags import settings_from
+from moray_coordinator.settings import load_settings
+from moray_worker.errors import StartupError
+from moray_worker.execution import memory
+from moray_worker.execution.engine import Engine
+from tests.cli.running import run_moray
+from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint
+from tests.support.gguf_files import q4_k_m, write_gguf, write_source
+
+GIB = 2**30
+FALCON = REAL_CONFIGS / "falcon-h1-7b-instruct"
+
+
+def report_of(model, card_bytes, **flags):
+    return plan.make_report(load_settings({"model": str(model), **flags}), card_bytes)
+
+
+def test_falcon_7b_on_24_gib_cards_has_the_published_sizes():
+    flags = ["--gpu-memory", "24GiB", "--mamba-ssu-algorithm", "simple", "--json"]
+    report = json.loads(run_moray("plan", FALCON, *flags).stdout)
+    assert [entry["tensor_parallel_size"] for entry in report["plans"]] == [1, 2, 4, 8]
+    one, two, *_ = report["plans"]
+    assert one["weight_bytes"] == pytest.approx(15.17e9, rel=2e-3)
+    assert two["weight_bytes"] == pytest.approx(15.17e9 / 2, rel=2e-2)
+    assert one["state_bytes_per_sequence"] == pytest.approx(139.35e6, rel=1e-3)
+    assert (one["kv_bytes_per_token"], two["kv_bytes_per_token"]) == (45_056, 22_528)
+    each = one["state_bytes_per_sequence"] + 8192 * 45_056
+    assert 0 <= one["cache_bytes"] - one["sequences"]["8192"] * each < 2 * each
+    assert "--mamba-ssu-algorithm simple --tensor-parallel-size 1" in report["command"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "size"),
+    [
+        ("gpt-oss-120b", 80, 1),
+        ("gpt-oss-120b", 24, 4),
+        ("falcon-h1-34b", 48, 2),
+        ("granite-4.0-h-tiny", 12, 2),
+    ],
+)
+def test_the_advice_is_the_fewest_cards_and_its_flags_fit(name, gib, size):
+    report = report_of(REAL_CONFIGS / name, gib * GIB)
+    assert report["command"] in plan.format_report(report)
+    settings = settings_from(build_parser().parse_args(shlex.split(report["command"])[1:]))
+    assert settings.tensor_parallel_size == size
+    assert plan.make_report(settings, gib * GIB)["command"] == report["command"]
+
+
+def test_what_cannot_fit_or_be_divided_says_why():
+    report = report_of(FALCON, 80 * GIB, max_num_seqs=1024, tensor_parallel_size=1)
+    assert report["command"] is None and "lower --max-num-seqs" in plan.format_report(report)
+    assert "12 attention heads" in plan.format_report(report_of(FALCON, 80 * GIB, tensor_parallel_size=16))
+    result = run_moray("plan", REAL_CONFIGS / "gpt-oss-120b", "--gpu-memory", "8GB", status=1)
+    assert (
+        "weights, GiB" in result.stdout and result.stderr.count("\n") == 1 and "does not fit" in result.stderr
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "granite", "gguf"])
+def test_the_plan_is_what_a_server_then_holds(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(memory, "_available_host_bytes", lambda: GIB)
+    if name == "gguf":
+        model = write_gguf(write_source(tmp_path, "falcon-h1"), tmp_path / "m.gguf", q4_k_m)
+    else:
+        model = write_checkpoint(tmp_path, name)
+    settings = load_settings({"model": str(model), "device": "cpu"})
+    [entry], runner = plan.make_report(settings, None)["plans"], Engine.start(settings.for_engine()).runner
+    # The plan allows every FP4 matrix a scale for each row, which shows in matrices this narrow.
+    assert 1 <= entry["weight_bytes"] / runner.model.weight_bytes < 1.02
+    assert entry["state_bytes_per_sequence"] == sum(tensor[0].nbytes for tensor in runner.caches.slot_tensors)
+    assert entry["kv_bytes_per_token"] * 16 == sum(tensor[0].nbytes for tensor in runner.caches.page_tensors)
+    flags = entry["flags"]
+    assert (flags["max_model_len"], flags["max_num_seqs"]) == (
+        runner.limits.max_model_len,
+        runner.limits.step_rows,
+    )
+
+
+@pytest.mark.parametrize(("gib", "cause"), [(8, "the weights need"), (40, "state for 512 sequences")])
+def test_a_refusal_at_start_quotes_the_plan_before_loading(monkeypatch, gib, cause):
+    monkeypatch.setattr(memory, "_available_host_bytes", lambda: gib * GIB)
+    monkeypatch.setattr(torch, "Generator", lambda *_: pytest.fail("loading began"))
+    settings = load_settings(
+        {"model": str(FALCON), "device": "cpu", "load_format": "dummy", "max_num_seqs": 512}
+    )
+    [entry] = plan.make_report(settings, None)["plans"]
+    quote = f"`moray plan` .* {gib}.00 GiB usable, {entry['weight_bytes'] / GIB:.2f} GiB of weights"
+    with pytest.raises(StartupError, match=f"{cause}.*{quote}"):
+        Engine.start(settings.for_engine())
+
+
+def test_memory_sizes():
+    sizes = [plan._memory_size(text) for text in ("24GiB", "24", "80 GB", "0.5gib", "8192MiB")]
+    assert sizes == [24 * GIB, 24 * GIB, 80 * 10**9, GIB // 2, 8 * GIB]
+    for text in "", "0", "-1GiB", "24 lots", "nan":
+        with pytest.raises(argparse.ArgumentTypeError):
+            plan._memory_size(text)

@@ -1,0 +1,33 @@
+"""Backends with a fault planted in them, for `moray verify` to find."""
+
+from dataclasses import replace
+
+import torch
+
+
+def permuted_bias(weights):
+    return replace(weights, bias=weights.bias.roll(1, -1))
+
+
+def wrong_scale(weights):
+    rows = torch.ones(weights.values.shape[:-1], device=weights.values.device)
+    return replace(weights, row_scales=1.1 * (rows if weights.row_scales is None else weights.row_scales))
+
+
+def with_faulty_matrix(operations, index, fault):
+    """The matrices are counted as they are loaded: the head, then each block's in turn."""
+    prepare, counter = operations.prepare, iter(range(10**6))
+    operations.prepare = lambda weights: prepare(fault(weights) if next(counter) == index else weights)
+    return operations
+
+
+def with_forgetful_decode(operations):
+    ssm = operations.ssm
+
+    def forgetful(xbc, dt, layer, cache, batch):
+        if batch.decode_rows:
+            cache["state"].zero_()
+        return ssm(xbc, dt, layer, cache, batch)
+
+    operations.ssm = forgetful
+    return operations
