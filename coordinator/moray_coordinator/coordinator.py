@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.model import ServedModel
 from moray_coordinator.replicas.pool import ReplicaPool
+from moray_coordinator.replies import Replies
 from moray_coordinator.reply import Reply
 from moray_coordinator.requests import Prompt, Request, ValidRequest
 from moray_coordinator.text.pipeline import OutputPipeline
+from moray_protos.replica_pb2 import Tokenizer
 
 
 class Coordinator:
@@ -16,13 +19,34 @@ class Coordinator:
         self.model = model
         self.pool = pool
         self.metrics = Metrics(model.name, pool)
+        if model.tokenizer and (eos_token_ids := model.validator.eos_token_ids):
+            pool.tokenizer = Tokenizer(definition=model.tokenizer.definition, eos_token_ids=eos_token_ids)
 
     async def validate(self, request: Request) -> ValidRequest:
         return await self.model.validator.validate(request, self.pool.info.max_model_len)
 
     def reply_to(self, request: ValidRequest) -> Reply:
-        token_bytes = self.model.tokenizer.token_bytes if self.model.tokenizer else None
-        return Reply(request, self.pool, OutputPipeline(token_bytes, request.stop, request.stop_token_ids))
+        tokenizer, token_bytes = self.model.tokenizer, None
+        if tokenizer:
+            token_bytes = tokenizer.token_bytes if request.skip_special_tokens else tokenizer.spelled_bytes
+        pipeline = OutputPipeline(
+            token_bytes,
+            request.stop,
+            request.stop_token_ids,
+            parser=request.make_parser() if request.make_parser else None,
+            min_tokens=request.min_tokens,
+            keeps_stop=request.include_stop_str_in_output,
+        )
+        return Reply(request, self.pool, pipeline, self.metrics)
+
+    def replies_to(self, *requests: ValidRequest) -> Replies:
+        """The `n` samples of each request in turn. Each sample has the seed after the one before."""
+        samples = [
+            replace(request, seed=(request.seed + sample) % 2**64) if sample else request
+            for request in requests
+            for sample in range(request.n)
+        ]
+        return Replies([self.reply_to(sample) for sample in samples])
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
         return await self.model.validator.encode(prompt, add_special_tokens=add_special_tokens)

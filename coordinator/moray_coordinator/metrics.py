@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from moray_coordinator.replicas.pool import ReplicaPool
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2, 3, 5, 7.5)]
-_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+TOKEN_BOUNDS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _CAUSES = {
     InvalidRequest: "invalid",
     UnknownModel: "unknown_model",
@@ -38,8 +38,36 @@ _HISTOGRAMS = {
     "request_decode_time_seconds": "From a reply's first token to its last.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in a reply.",
-    "iteration_tokens_total": "Tokens in one step of the engine.",
 }
+_MEANINGS = {
+    "counter": {
+        "vllm:prompt_tokens": "Prompt tokens, cached ones included.",
+        "vllm:generation_tokens": "Tokens generated.",
+        "vllm:request_success": "Replies that ended, by finish reason.",
+        "vllm:num_preemptions": "Requests put back in the queue for lack of memory.",
+        "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+        "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+        "moray:request_failures": "Calls that failed, by cause.",
+    },
+    "gauge": {
+        "vllm:num_requests_running": "Requests in the engine's steps.",
+        "vllm:num_requests_waiting": "Requests waiting for room.",
+        "vllm:kv_cache_usage_perc": "The KV cache's share in use, from 0 to 1.",
+        "vllm:cache_config_info": "The KV cache's size.",
+        "moray:replicas_ready": "Replicas that can serve.",
+        "moray:state_slots": "State slots in all.",
+        "moray:state_slots_used": "State slots that requests hold.",
+        "moray:prefix_snapshots": "State snapshots that the prefix cache holds.",
+        "moray:kernel_info": "The kernel chosen for each operation.",
+        "moray:build_info": "Moray's version.",
+    },
+    "histogram": {
+        "vllm:iteration_tokens_total": "Tokens in one step of the engine.",
+        **{f"vllm:{name}": meaning for name, meaning in _HISTOGRAMS.items()},
+    },
+}
+
+Series = tuple[str, Any, dict[str, str]]  # Name, value and labels.
 
 
 class Histogram:
@@ -68,10 +96,26 @@ class Metrics:
         self.successes = Counter({"stop": 0, "length": 0, "abort": 0})
         self.failures = Counter(dict.fromkeys(_CAUSES.values(), 0))
         self.histograms = {
-            name: Histogram(_SECONDS if "seconds" in name else _TOKENS) for name in _HISTOGRAMS
+            name: Histogram(_SECONDS if "seconds" in name else TOKEN_BOUNDS) for name in _HISTOGRAMS
         }
+        self.between_tokens = self.histograms["inter_token_latency_seconds"]
         self._model_name = model_name
         self._pool = pool
+
+    def count_start(self, prompt_tokens: int, seconds: float, queued_seconds: float) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.histograms["request_prompt_tokens"].observe(prompt_tokens)
+        self.histograms["time_to_first_token_seconds"].observe(seconds)
+        self.histograms["request_queue_time_seconds"].observe(queued_seconds)
+        self.histograms["request_prefill_time_seconds"].observe(max(0, seconds - queued_seconds))
+
+    def count_end(self, reason: str, tokens: int, seconds: float, decode_seconds: float) -> None:
+        self.successes["stop" if reason == "tool_calls" else reason] += 1
+        self.histograms["request_generation_tokens"].observe(tokens)
+        self.histograms["e2e_request_latency_seconds"].observe(seconds)
+        self.histograms["request_decode_time_seconds"].observe(decode_seconds)
+        if tokens > 1:
+            self.histograms["request_time_per_output_token_seconds"].observe(decode_seconds / (tokens - 1))
 
     def count_failure(self, error: RequestError) -> None:
         self.failures[next((_CAUSES[kind] for kind in type(error).__mro__ if kind in _CAUSES), "other")] += 1
@@ -84,56 +128,53 @@ class Metrics:
     def collect(self) -> Iterator[Any]:
         from prometheus_client import Metric
 
-        families: dict[str, Metric] = {}
-        for kind, name, meaning, value, labels in (*self._request_series(), *self._replica_series()):
-            family = families.get(name) or families.setdefault(name, Metric(name, meaning, kind))
-            labels = {"model_name": self._model_name, "engine": "0"} | labels
+        families = {
+            name: Metric(name, meaning, kind)
+            for kind, meanings in _MEANINGS.items()
+            for name, meaning in meanings.items()
+        }
+        for name, value, labels in (*self._request_series(), *self._replica_series()):
+            family, labels = families[name], {"model_name": self._model_name, "engine": "0"} | labels
             if isinstance(value, Histogram):
                 for bound, count in value.buckets():
                     family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
                 family.add_sample(f"{name}_count", labels, count)
                 family.add_sample(f"{name}_sum", labels, value.total)
             else:
-                family.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
+                family.add_sample(f"{name}_total" if family.type == "counter" else name, labels, value)
         yield from families.values()
 
-    def _request_series(self) -> Iterator[tuple[str, str, str, Any, dict[str, str]]]:
-        yield "counter", "vllm:prompt_tokens", "Prompt tokens processed.", self.prompt_tokens, {}
-        yield "counter", "vllm:generation_tokens", "Tokens generated.", self.generation_tokens, {}
+    def _request_series(self) -> Iterator[Series]:
+        yield "vllm:prompt_tokens", self.prompt_tokens, {}
+        yield "vllm:generation_tokens", self.generation_tokens, {}
         for reason, count in self.successes.items():
-            yield "counter", "vllm:request_success", "Replies that ended.", count, {"finished_reason": reason}
+            yield "vllm:request_success", count, {"finished_reason": reason}
         for cause, count in self.failures.items():
-            yield "counter", "moray:request_failures", "Calls that failed.", count, {"cause": cause}
-        for name, meaning in _HISTOGRAMS.items():
-            yield "histogram", f"vllm:{name}", meaning, self.histograms[name], {}
-        yield "gauge", "moray:replicas_ready", "Replicas that can serve.", len(self._pool.links), {}
-        yield "gauge", "moray:build_info", "Moray's version.", 1, {"version": __version__}
+            yield "moray:request_failures", count, {"cause": cause}
+        for name, histogram in self.histograms.items():
+            yield f"vllm:{name}", histogram, {}
+        yield "moray:replicas_ready", len(self._pool.links), {}
+        yield "moray:build_info", 1, {"version": __version__}
 
-    def _replica_series(self) -> Iterator[tuple[str, str, str, Any, dict[str, str]]]:
+    def _replica_series(self) -> Iterator[Series]:
         for index, link in enumerate(self._pool.links):
             beat, engine = link.watchdog.heartbeat, {"engine": str(index)}
-            usage = 1 - beat.free_pages / beat.total_pages if beat.total_pages else 0
             pages = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(beat.total_pages)}
-            slots = beat.total_slots - beat.free_slots
+            yield "vllm:num_requests_running", beat.running, engine
+            yield "vllm:num_requests_waiting", beat.waiting, engine
             yield (
-                "gauge",
-                "vllm:num_requests_running",
-                "Requests in the engine's steps.",
-                beat.running,
+                "vllm:kv_cache_usage_perc",
+                (beat.total_pages - beat.free_pages) / (beat.total_pages or 1),
                 engine,
             )
-            yield "gauge", "vllm:num_requests_waiting", "Requests waiting for room.", beat.waiting, engine
-            yield "gauge", "vllm:kv_cache_usage_perc", "The KV cache's share in use, 0 to 1.", usage, engine
-            yield "gauge", "vllm:cache_config_info", "The KV cache's size.", 1, engine | pages
-            yield (
-                "counter",
-                "vllm:num_preemptions",
-                "Requests put back in the queue.",
-                beat.preemptions,
-                engine,
-            )
-            yield "gauge", "moray:state_slots_used", "State slots in use.", slots, engine
-            yield "gauge", "moray:state_slots", "State slots in all.", beat.total_slots, engine
+            yield "vllm:cache_config_info", 1, engine | pages
+            yield "vllm:num_preemptions", beat.preemptions, engine
+            yield "vllm:prefix_cache_queries", beat.prefix_cache_queries, engine
+            yield "vllm:prefix_cache_hits", beat.prefix_cache_hits, engine
+            yield "vllm:iteration_tokens_total", link.step_tokens, engine
+            yield "moray:state_slots_used", beat.total_slots - beat.free_slots, engine
+            yield "moray:state_slots", beat.total_slots, engine
+            yield "moray:prefix_snapshots", beat.snapshots, engine | {"memory": "device"}
+            yield "moray:prefix_snapshots", beat.host_snapshots, engine | {"memory": "host"}
             for operation, kernel in sorted(link.info.kernels.items()):
-                chosen = {"operation": operation, "kernel": kernel}
-                yield "gauge", "moray:kernel_info", "The kernels chosen.", 1, engine | chosen
+                yield "moray:kernel_info", 1, engine | {"operation": operation, "kernel": kernel}

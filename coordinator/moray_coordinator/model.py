@@ -1,14 +1,22 @@
 """What the coordinator knows of the served model: everything but its weights."""
 
+import os
+import random
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import structlog
 
+from moray_coordinator.chat.dialect import choose_dialect
 from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.settings import ServerSettings
+from moray_coordinator.text.from_gguf import load_gguf_text
 from moray_coordinator.text.template import ChatTemplate, load_chat_template
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 from moray_coordinator.validation import Validator, check_sampling
+from moray_worker.checkpoint.config import read_json
+from moray_worker.checkpoint.download import METADATA_FILES, download
 from moray_worker.checkpoint.metadata import Checkpoint
 from moray_worker.errors import StartupError
 
@@ -22,21 +30,60 @@ class ServedModel:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     validator: Validator
+    names: tuple[str, ...]  # All that it answers to. Replies use the first.
+    source: str  # The folder, file or Hugging Face name.
 
 
-def load_served_model(name: str, checkpoint: Checkpoint) -> ServedModel:
-    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.vocab_size)
-    template = load_chat_template(checkpoint.folder, tokenizer) if tokenizer else None
+def load_served_model(
+    name: str, checkpoint: Checkpoint, settings: ServerSettings | None = None
+) -> ServedModel:
+    settings = settings or ServerSettings.model_construct(model=name)
+    tokenizer, template = _load_text(checkpoint, settings)
+    dialect = None
+    if tokenizer and template:
+        dialect = choose_dialect(template, tokenizer, settings.reasoning_parser, settings.tool_call_parser)
     if tokenizer is None:
         log.warning("the model has no tokenizer.json, so only token ids go in and come out")
     validator = Validator(
         vocab_size=checkpoint.vocab_size,
         eos_token_ids=checkpoint.stop_token_ids,
-        defaults=_sampling_defaults(checkpoint.generation_config),
+        defaults=_sampling_defaults(_generation_config(checkpoint, settings.generation_config)),
         tokenizer=tokenizer,
-        template=template,
+        dialect=dialect,
+        seeds=random.Random(settings.seed),
     )
-    return ServedModel(name, checkpoint.model_type, tokenizer, template, validator)
+    names = tuple(settings.served_model_name) or (name,)
+    return ServedModel(names[0], checkpoint.model_type, tokenizer, template, validator, names, name)
+
+
+def _load_text(
+    checkpoint: Checkpoint, settings: ServerSettings
+) -> tuple[Tokenizer | None, ChatTemplate | None]:
+    source = _template_source(settings.chat_template) if settings.chat_template else None
+    if checkpoint.gguf and not settings.tokenizer:
+        return load_gguf_text(checkpoint.gguf, checkpoint.vocab_size, source)
+    folder = checkpoint.folder
+    if given := settings.tokenizer:
+        folder = Path(given) if os.path.isdir(given) else download(given, METADATA_FILES)
+    tokenizer = load_tokenizer(folder, checkpoint.vocab_size)
+    if given and tokenizer is None:
+        raise StartupError(f"--tokenizer {given} has no tokenizer.json")
+    return tokenizer, load_chat_template(folder, tokenizer, source) if tokenizer else None
+
+
+def _template_source(given: str) -> str:
+    if "{" in given and not os.path.isfile(given):
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read --chat-template: {error}") from None
+
+
+def _generation_config(checkpoint: Checkpoint, whose: str) -> dict[str, Any]:
+    if whose in ("auto", "vllm"):
+        return checkpoint.generation_config if whose == "auto" else {}
+    return read_json(Path(whose, "generation_config.json"), required=True)
 
 
 def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +94,7 @@ def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("max_new_tokens") is not None:
         defaults["max_tokens"] = config["max_new_tokens"]
     if config.get("repetition_penalty") not in (None, 1):
-        log.warning("repetition_penalty in generation_config.json is not applied")
+        defaults["repetition_penalty"] = config["repetition_penalty"]
     try:
         check_sampling(defaults)
     except InvalidRequest as error:

@@ -1,10 +1,13 @@
 """The stream of chunks that every front end reads."""
 
+import time
+from io import StringIO
 from types import TracebackType
 
 import structlog
 
 from moray_coordinator.errors import RequestError
+from moray_coordinator.metrics import Metrics
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.requests import Chunk, FinishReason, ValidRequest
 from moray_coordinator.text.pipeline import OutputPipeline
@@ -19,11 +22,15 @@ class Reply:
         async for chunk in reply: ...
     """
 
-    def __init__(self, request: ValidRequest, pool: ReplicaPool, pipeline: OutputPipeline) -> None:
+    def __init__(
+        self, request: ValidRequest, pool: ReplicaPool, pipeline: OutputPipeline, metrics: Metrics
+    ) -> None:
         self.request = request
         self.completion_tokens = 0
         self._pool = pool
         self._pipeline = pipeline
+        self._metrics = metrics
+        self._first_token_at = self._last_token_at = 0.0
         self._finish_reason: FinishReason | None = None
 
     def __enter__(self) -> "Reply":
@@ -38,6 +45,18 @@ class Reply:
             log.warning("request failed", **about, cause=str(error))
         else:
             log.debug("request ended", **about, reason=self._finish_reason or "cancelled")
+            if not self._finish_reason:
+                self._metrics.successes["abort"] += 1
+
+    def abort(self) -> None:
+        """Ends the reply from outside. Its reader gets the tokens so far, and that finish reason."""
+        if self._generation.ending is None:
+            self._pool.release(self._generation)
+            self._generation.end("abort")
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._pipeline.reasoning_tokens
 
     @property
     def cached_tokens(self) -> int:
@@ -66,14 +85,53 @@ class Reply:
         if generation.logprobs:
             chunk.logprobs = generation.logprobs[: len(chunk.token_ids)]
             generation.logprobs.clear()
+        if not read:
+            chunk.prompt_logprobs = generation.prompt_logprobs
+        self._measure(len(chunk.token_ids), is_first=not read)
         return chunk
+
+    def _measure(self, tokens: int, is_first: bool) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if is_first:
+            self._first_token_at = now
+            metrics.count_start(
+                len(self.request.prompt), now - self.request.arrived_at, self._generation.queued_seconds
+            )
+        elif tokens:
+            metrics.between_tokens.observe((now - self._last_token_at) / tokens, tokens)
+        self._last_token_at = now
+        metrics.generation_tokens += tokens
+        if self._finish_reason:
+            seconds = now - self.request.arrived_at, now - self._first_token_at
+            metrics.count_end(self._finish_reason, self.completion_tokens, *seconds)
 
     async def whole(self) -> Chunk:
         """The joined stream."""
-        whole, texts = Chunk(), []
+        joined = JoinedChunks()
         async for chunk in self:
-            texts.append(chunk.text)
-            whole.token_ids += chunk.token_ids
-            whole.logprobs += chunk.logprobs
-        whole.text, whole.finish_reason = "".join(texts), self._finish_reason
-        return whole
+            joined.add(chunk)
+        return joined.whole()
+
+
+class JoinedChunks:
+    def __init__(self) -> None:
+        self._whole = Chunk()
+        self._text, self._reasoning = StringIO(newline=""), StringIO(newline="")
+
+    def add(self, chunk: Chunk) -> None:
+        whole = self._whole
+        self._text.write(chunk.text)
+        self._reasoning.write(chunk.reasoning)
+        whole.token_ids += chunk.token_ids
+        whole.logprobs += chunk.logprobs
+        whole.prompt_logprobs = whole.prompt_logprobs or chunk.prompt_logprobs
+        whole.finish_reason, whole.stop_reason = chunk.finish_reason, chunk.stop_reason
+        for call in chunk.tool_calls:
+            if call.id:
+                whole.tool_calls.append(call)
+            else:
+                whole.tool_calls[-1].arguments += call.arguments
+
+    def whole(self) -> Chunk:
+        self._whole.text, self._whole.reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        return self._whole

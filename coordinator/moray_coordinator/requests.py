@@ -1,15 +1,40 @@
 """The one request type that every front end makes, and the one stream of chunks that it reads."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-FinishReason = Literal["stop", "length"]
+if TYPE_CHECKING:
+    from moray_coordinator.chat.parser import Parser
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+
+
+class NamedTool(NamedTuple):
+    name: str
+
+
+class Constraint(NamedTuple):
+    """What the answer must look like."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    value: Any
+    field: str  # Where the client gave it, for errors.
 
 
 @dataclass(frozen=True)
 class Chat:
+    """Messages and tools are in the shape of OpenAI's chat completions."""
+
     messages: Sequence[dict[str, Any]]
+    tools: Sequence[dict[str, Any]] = ()
+    tool_choice: str | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 Prompt = str | Sequence[int] | Chat
@@ -31,6 +56,18 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    n: int | None = None
+    min_tokens: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     skip_prefix_cache: bool = False
 
@@ -50,6 +87,18 @@ class ValidRequest:
     stop: tuple[str, ...]
     stop_token_ids: frozenset[int]
     logprobs: int | None
+    prompt_logprobs: int | None = None
+    n: int = 1
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: str = ""
+    make_parser: Callable[[], "Parser | None"] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    arrived_at: float = field(default_factory=time.monotonic)
     cache_salt: str = ""
     skip_prefix_cache: bool = False
     snapshot_positions: tuple[int, ...] = ()
@@ -62,6 +111,16 @@ class TokenLogprobs(NamedTuple):
 
 
 @dataclass(slots=True)
+class ToolCall:
+    """A call, or what is new in one. Only its first piece has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
 class Chunk:
     """What is new in a reply. The last chunk, and only it, has a finish reason."""
 
@@ -69,3 +128,7 @@ class Chunk:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # The stop string or token that ended the reply.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # On the first chunk: for every prompt token but the first.

@@ -4,14 +4,19 @@ import difflib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from moray_coordinator.vllm_flags import IDLE_FLAGS, from_vllm
 from moray_worker.errors import StartupError
 from moray_worker.settings import EngineSettings
+
+Names = Annotated[
+    list[str], NoDecode, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+]
 
 
 class ServerSettings(BaseSettings, EngineSettings):
@@ -23,7 +28,35 @@ class ServerSettings(BaseSettings, EngineSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
-    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The gRPC port. 0 picks a free one.")
+    grpc_port: int = Field(
+        default=50051,
+        ge=0,
+        le=65535,
+        description="The gRPC port. 0 picks a free one, as does the default when it is taken.",
+    )
+    grpc: bool = Field(default=False, description="Serve gRPC on `--port`, and no HTTP.")
+    served_model_name: Names = Field(
+        default=[],
+        description="The names that requests may use. Replies use the first. Default: the model's.",
+    )
+    tokenizer: str | None = Field(
+        default=None,
+        description="A folder or Hugging Face name to take the tokenizer and chat template from.",
+    )
+    chat_template: str | None = Field(default=None, description="A Jinja chat template: a file, or its text.")
+    reasoning_parser: Literal[
+        "auto", "none", "openai_gptoss", "nemotron_v3", "nano_v3", "qwen3", "deepseek_r1"
+    ] = Field(
+        default="auto", description="`auto` follows the chat template. The last four all mean think tags."
+    )
+    tool_call_parser: Literal["auto", "openai", "hermes", "granite4", "qwen3_coder", "qwen3_xml"] = Field(
+        default="auto", description="`openai` means Harmony. The others all read both kinds of tagged call."
+    )
+    generation_config: str = Field(
+        default="auto",
+        description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
+    )
+    seed: int | None = Field(default=None, description="Seeds the seeds of requests that have none.")
     max_concurrent_requests: int = Field(
         default=16384, ge=1, description="Most requests running and waiting together. More are refused."
     )
@@ -39,6 +72,8 @@ class ServerSettings(BaseSettings, EngineSettings):
 
     # Puts every rank on one card, which checks the NCCL path where there is no second card. It is slow.
     share_one_gpu: bool = False
+    # What the log says of vLLM's flags.
+    notes: list[str] = []
 
     def for_engine(self, **resolved: Any) -> EngineSettings:
         return EngineSettings(**self.model_dump(include=set(EngineSettings.model_fields)) | resolved)
@@ -52,7 +87,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Serve
     from_file = _read_config(config) if config else {}
     from_environment = EnvSettingsSource(ServerSettings)()
     try:
-        return ServerSettings(**{**from_file, **from_environment, **flags})
+        return ServerSettings(**from_vllm({**from_file, **from_environment, **flags}))
     except ValidationError as error:
         problem = error.errors()[0]
     name = str(problem["loc"][0])
@@ -82,7 +117,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} must map setting names to values")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
     for name in values:
-        if name not in ServerSettings.model_fields:
+        if name not in ServerSettings.model_fields and name not in IDLE_FLAGS:
             similar = difflib.get_close_matches(name, ServerSettings.model_fields, n=1)
             hint = f"; did you mean {similar[0]}?" if similar else ""
             raise StartupError(f"{path} has the unknown setting {name!r}{hint}")

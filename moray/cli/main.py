@@ -35,11 +35,20 @@ _ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR", "TOK
 class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """A subcommand refuses a misspelt flag itself, since only it knows the right ones."""
-        arguments, unknown = super().parse_known_args(args, namespace)
+        words = [self._with_dashes(word) for word in (sys.argv[1:] if args is None else args)]
+        arguments, unknown = super().parse_known_args(words, namespace)
         for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
             for nearest in difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7):
                 self.exit(2, f"moray: error: unknown flag {flag}; did you mean {nearest}?\n")
         return arguments, unknown
+
+    def _with_dashes(self, word: str) -> str:
+        """As in vLLM, --max_model_len means --max-model-len."""
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        return (
+            flag + equals + value if word.startswith("--") and flag in self._option_string_actions else word
+        )
 
 
 def build_parser() -> argparse.ArgumentParser:

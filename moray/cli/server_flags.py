@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from moray._client import DEFAULT_ADDRESS
 from moray_coordinator.settings import ServerSettings, flag_of, load_settings
+from moray_coordinator.vllm_flags import IDLE_FLAGS
 from moray_worker.errors import StartupError
 from moray_worker.logs import configure_logging
 
@@ -23,13 +24,24 @@ def add_server_flags(parser: argparse.ArgumentParser, *, positional_model: bool)
         "server settings", "Each is also a variable: --grpc-port is MORAY_GRPC_PORT. Flags win."
     )
     group.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Variables win.")
+    for name, (takes_value, _) in IDLE_FLAGS.items():
+        action: Any = "store" if takes_value else argparse.BooleanOptionalAction
+        group.add_argument(flag_of(name), action=action, help=argparse.SUPPRESS)
+    # A command's own flag, such as the --seed of one request, keeps its meaning.
+    names = [
+        name for name in ServerSettings.model_fields if flag_of(name) not in parser._option_string_actions
+    ]
+    parser.set_defaults(setting_names=[*names, *IDLE_FLAGS])
     for name, field in ServerSettings.model_fields.items():
-        if field.description is None:
+        if field.description is None or name not in names:
             continue
         text = field.description.replace("%", "%%")
         flags = [flag_of(name), *_SHORT_FLAGS.get(name, [])]
         if name == "model" and positional_model:
             parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
+            group.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
+        elif name == "served_model_name":
+            group.add_argument(*flags, nargs="+", metavar="NAME", help=text)
         elif field.annotation is bool:
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:
@@ -52,7 +64,8 @@ def _choices(annotation: Any) -> list[str]:
 
 
 def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(arguments, name, None) for name in ServerSettings.model_fields}
+    values = {name: getattr(arguments, name, None) for name in arguments.setting_names}
+    values["model"] = values.get("model") or getattr(arguments, "named_model", None)
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -67,7 +80,9 @@ def settings_from(arguments: argparse.Namespace, defaults: Mapping[str, Any] | N
 
 def running_server_address(arguments: argparse.Namespace) -> str | None:
     """The server that the user means, or None if the command is to start its own."""
-    if not arguments.server and (arguments.model or arguments.config or os.environ.get("MORAY_MODEL")):
+    if not arguments.server and (
+        _given_flags(arguments).get("model") or arguments.config or os.environ.get("MORAY_MODEL")
+    ):
         return None
     if unused := [*_given_flags(arguments), *(["config"] if arguments.config else [])]:
         if arguments.server:
@@ -81,6 +96,6 @@ async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
     """A server for this command alone, which never collides with the one that `moray serve` runs."""
     from moray_coordinator.server import running_server
 
-    private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
+    private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grpc": False}
     async with running_server(settings.model_copy(update=private)) as server:
         yield server

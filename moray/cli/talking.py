@@ -1,6 +1,7 @@
 """What `moray generate` and `moray chat` share: their flags, their connection and their printing."""
 
 import argparse
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
@@ -52,9 +53,15 @@ async def connected_client(arguments: argparse.Namespace) -> AsyncIterator[Async
 
 
 async def print_reply(client: AsyncClient, prompt: Prompt, sampling: Sampling) -> str:
-    pieces = []
+    """Reasoning goes to standard error, so that only the answer is piped on."""
+    pieces, reasoned = [], False
     try:
         async for chunk in client.stream(prompt, **sampling):
+            print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+            reasoned = reasoned or bool(chunk.reasoning)
+            if reasoned and chunk.text:
+                print("\n", file=sys.stderr, flush=True)
+                reasoned = False
             pieces.append(chunk.text)
             print(chunk.text, end="", flush=True)
     finally:

@@ -15,47 +15,57 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmoray_protos/inference.proto\x12\x08moray.v1\"\xab\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x12.moray.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.moray.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf3\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x03\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x15\n\x08logprobs\x18\n \x01(\x03H\x06\x88\x01\x01\x12\x17\n\ncache_salt\x18( \x01(\tH\x07\x88\x01\x01\x12\x19\n\x11skip_prefix_cache\x18) \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\r\n\x0b_cache_salt\"\xd5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12+\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x15.moray.v1.TopLogprobs\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.moray.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.moray.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18( \x01(\x05\"\x83\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x03\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x85\x03\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\x05\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x07 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x1c\n\x14tensor_parallel_size\x18\n \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12/\n\x06\x65ngine\x18\x0c \x03(\x0b\x32\x1f.moray.v1.ModelInfo.EngineEntry\x12\x0f\n\x07version\x18\r \x01(\t\x1a-\n\x0b\x45ngineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xe9\x02\n\tInference\x12\x41\n\x08Generate\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse\x12I\n\x0eGenerateStream\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.moray.v1.TokenizeRequest\x1a\x1a.moray.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.moray.v1.DetokenizeRequest\x1a\x1c.moray.v1.DetokenizeResponse\x12\x42\n\x0cGetModelInfo\x12\x1d.moray.v1.GetModelInfoRequest\x1a\x13.moray.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmoray_protos/inference.proto\x12\x08moray.v1\"\xab\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x06tokens\x18\x02 \x01(\x0b\x32\x12.moray.v1.TokenIdsH\x00\x12\x1e\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xdc\x02\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.moray.v1.ChatMessage\x12\x1d\n\x05tools\x18\x02 \x03(\x0b\x32\x0e.moray.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\x06 \x01(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\x07 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x08 \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\t \x01(\x08\x42\x10\n\x0e\x63hoice_of_toolB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x8b\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12&\n\ntool_calls\x18\x04 \x03(\x0b\x32\x12.moray.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"\xc9\x08\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x03\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x15\n\x08logprobs\x18\n \x01(\x03H\x07\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\x03H\x08\x88\x01\x01\x12\x0e\n\x01n\x18\x0c \x01(\x03H\t\x88\x01\x01\x12\x17\n\nmin_tokens\x18\r \x01(\x03H\n\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0e \x01(\x01H\x0b\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0f \x01(\x01H\x0c\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x10 \x01(\x01H\r\x88\x01\x01\x12\x35\n\nlogit_bias\x18\x11 \x03(\x0b\x32!.moray.v1.Sampling.LogitBiasEntry\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x13 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x14 \x01(\tH\x00\x12#\n\x06\x63hoice\x18\x15 \x01(\x0b\x32\x11.moray.v1.ChoicesH\x00\x12\x11\n\x07grammar\x18\x16 \x01(\tH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x17 \x01(\x08H\x0e\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x18 \x01(\x08H\x0f\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x19 \x01(\x08\x12#\n\x16truncate_prompt_tokens\x18\x1a \x01(\x03H\x10\x88\x01\x01\x12\x17\n\ncache_salt\x18( \x01(\tH\x11\x88\x01\x01\x12\x19\n\x11skip_prefix_cache\x18) \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\nconstraintB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_nB\r\n\x0b_min_tokensB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x15\n\x13_add_special_tokensB\x16\n\x14_skip_special_tokensB\x19\n\x17_truncate_prompt_tokensB\r\n\x0b_cache_salt\"\x1a\n\x07\x43hoices\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\t\"\xb3\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12+\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x15.moray.v1.TopLogprobs\x12-\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x16.moray.v1.FinishReason\x12\x1e\n\x05usage\x18\x06 \x01(\x0b\x32\x0f.moray.v1.Usage\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x13\n\x0bstop_string\x18\x08 \x01(\t\x12\x11\n\treasoning\x18\t \x01(\t\x12&\n\ntool_calls\x18\n \x03(\x0b\x32\x12.moray.v1.ToolCall\x12\x17\n\x0fprompt_logprobs\x18\x0b \x03(\x02\x12\x32\n\x13prompt_top_logprobs\x18\x0c \x03(\x0b\x32\x15.moray.v1.TopLogprobs\x12\r\n\x05index\x18\r \x01(\x05\x12\x30\n\x0cmore_replies\x18\x0e \x03(\x0b\x32\x1a.moray.v1.GenerateResponse\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18( \x01(\x05\"\x83\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0e.moray.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x03\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\x85\x03\n\tModelInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\x05\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x07 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x12,\n\x10\x64\x65\x66\x61ult_sampling\x18\t \x01(\x0b\x32\x12.moray.v1.Sampling\x12\x1c\n\x14tensor_parallel_size\x18\n \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12/\n\x06\x65ngine\x18\x0c \x03(\x0b\x32\x1f.moray.v1.ModelInfo.EngineEntry\x12\x0f\n\x07version\x18\r \x01(\t\x1a-\n\x0b\x45ngineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xe9\x02\n\tInference\x12\x41\n\x08Generate\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse\x12I\n\x0eGenerateStream\x12\x19.moray.v1.GenerateRequest\x1a\x1a.moray.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.moray.v1.TokenizeRequest\x1a\x1a.moray.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.moray.v1.DetokenizeRequest\x1a\x1c.moray.v1.DetokenizeResponse\x12\x42\n\x0cGetModelInfo\x12\x1d.moray.v1.GetModelInfoRequest\x1a\x13.moray.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moray_protos.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_MODELINFO_ENGINEENTRY']._loaded_options = None
   _globals['_MODELINFO_ENGINEENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1753
-  _globals['_FINISHREASON']._serialized_end=1848
+  _globals['_FINISHREASON']._serialized_start=3288
+  _globals['_FINISHREASON']._serialized_end=3413
   _globals['_GENERATEREQUEST']._serialized_start=43
   _globals['_GENERATEREQUEST']._serialized_end=214
   _globals['_TOKENIDS']._serialized_start=216
   _globals['_TOKENIDS']._serialized_end=239
-  _globals['_CHAT']._serialized_start=241
-  _globals['_CHAT']._serialized_end=288
-  _globals['_CHATMESSAGE']._serialized_start=290
-  _globals['_CHATMESSAGE']._serialized_end=334
-  _globals['_SAMPLING']._serialized_start=337
-  _globals['_SAMPLING']._serialized_end=708
-  _globals['_GENERATERESPONSE']._serialized_start=711
-  _globals['_GENERATERESPONSE']._serialized_end=924
-  _globals['_TOPLOGPROBS']._serialized_start=926
-  _globals['_TOPLOGPROBS']._serialized_end=976
-  _globals['_USAGE']._serialized_start=978
-  _globals['_USAGE']._serialized_end=1058
-  _globals['_TOKENIZEREQUEST']._serialized_start=1061
-  _globals['_TOKENIZEREQUEST']._serialized_end=1192
-  _globals['_TOKENIZERESPONSE']._serialized_start=1194
-  _globals['_TOKENIZERESPONSE']._serialized_end=1231
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1233
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1300
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1302
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1336
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1338
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1359
-  _globals['_MODELINFO']._serialized_start=1362
-  _globals['_MODELINFO']._serialized_end=1751
-  _globals['_MODELINFO_ENGINEENTRY']._serialized_start=1706
-  _globals['_MODELINFO_ENGINEENTRY']._serialized_end=1751
-  _globals['_INFERENCE']._serialized_start=1851
-  _globals['_INFERENCE']._serialized_end=2212
+  _globals['_CHAT']._serialized_start=242
+  _globals['_CHAT']._serialized_end=590
+  _globals['_TOOL']._serialized_start=592
+  _globals['_TOOL']._serialized_end=653
+  _globals['_TOOLCALL']._serialized_start=655
+  _globals['_TOOLCALL']._serialized_end=725
+  _globals['_CHATMESSAGE']._serialized_start=728
+  _globals['_CHATMESSAGE']._serialized_end=867
+  _globals['_SAMPLING']._serialized_start=870
+  _globals['_SAMPLING']._serialized_end=1967
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1626
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1674
+  _globals['_CHOICES']._serialized_start=1969
+  _globals['_CHOICES']._serialized_end=1995
+  _globals['_GENERATERESPONSE']._serialized_start=1998
+  _globals['_GENERATERESPONSE']._serialized_end=2433
+  _globals['_TOPLOGPROBS']._serialized_start=2435
+  _globals['_TOPLOGPROBS']._serialized_end=2485
+  _globals['_USAGE']._serialized_start=2487
+  _globals['_USAGE']._serialized_end=2593
+  _globals['_TOKENIZEREQUEST']._serialized_start=2596
+  _globals['_TOKENIZEREQUEST']._serialized_end=2727
+  _globals['_TOKENIZERESPONSE']._serialized_start=2729
+  _globals['_TOKENIZERESPONSE']._serialized_end=2766
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2768
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2835
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2837
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2871
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2873
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2894
+  _globals['_MODELINFO']._serialized_start=2897
+  _globals['_MODELINFO']._serialized_end=3286
+  _globals['_MODELINFO_ENGINEENTRY']._serialized_start=3241
+  _globals['_MODELINFO_ENGINEENTRY']._serialized_end=3286
+  _globals['_INFERENCE']._serialized_start=3416
+  _globals['_INFERENCE']._serialized_end=3777
 # @@protoc_insertion_point(module_scope)

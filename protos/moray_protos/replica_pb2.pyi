@@ -48,6 +48,18 @@ class ReplicaInfo(_message.Message):
     prefix_cache_tokens: int
     def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., device: _Optional[str] = ..., cards: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., mamba_ssm_cache_dtype: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., prefix_cache_tokens: _Optional[int] = ...) -> None: ...
 
+class Tokenizer(_message.Message):
+    __slots__ = ("definition", "eos_token_ids")
+    DEFINITION_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    definition: str
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, definition: _Optional[str] = ..., eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TokenizerLoaded(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Commands(_message.Message):
     __slots__ = ("submissions", "cancellations", "reset_prefix_cache")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -59,7 +71,7 @@ class Commands(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., cancellations: _Optional[_Iterable[int]] = ..., reset_prefix_cache: _Optional[bool] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("id", "request_id", "prompt", "generated", "max_tokens", "stop_token_ids", "sampling", "cache_salt", "skip_prefix_cache", "snapshot_positions")
+    __slots__ = ("id", "request_id", "prompt", "generated", "max_tokens", "stop_token_ids", "sampling", "adjustments", "prompt_logprobs", "cache_salt", "skip_prefix_cache", "snapshot_positions")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +79,8 @@ class Submission(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ADJUSTMENTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     SKIP_PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -77,10 +91,12 @@ class Submission(_message.Message):
     max_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
+    adjustments: Adjustments
+    prompt_logprobs: int
     cache_salt: str
     skip_prefix_cache: bool
     snapshot_positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., skip_prefix_cache: _Optional[bool] = ..., snapshot_positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., generated: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adjustments: _Optional[_Union[Adjustments, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., skip_prefix_cache: _Optional[bool] = ..., snapshot_positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs")
@@ -98,8 +114,38 @@ class Sampling(_message.Message):
     logprobs: int
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
+class Adjustments(_message.Message):
+    __slots__ = ("logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens", "grammar")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    logit_bias: _containers.ScalarMap[int, float]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    min_tokens: int
+    grammar: str
+    def __init__(self, logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
+
 class Update(_message.Message):
-    __slots__ = ("ids", "tokens", "logprobs", "endings", "heartbeat", "cached_tokens")
+    __slots__ = ("ids", "tokens", "logprobs", "endings", "heartbeat", "prompt_logprobs", "queued_seconds", "step_tokens", "cached_tokens")
+    class QueuedSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     class CachedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -112,14 +158,20 @@ class Update(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ENDINGS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
     endings: _containers.RepeatedCompositeFieldContainer[Ending]
     heartbeat: Heartbeat
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[PromptLogprobs]
+    queued_seconds: _containers.ScalarMap[int, float]
+    step_tokens: int
     cached_tokens: _containers.ScalarMap[int, int]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., queued_seconds: _Optional[_Mapping[int, float]] = ..., step_tokens: _Optional[int] = ..., cached_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("index", "logprob", "top_tokens", "top_logprobs")
@@ -132,6 +184,16 @@ class TokenLogprobs(_message.Message):
     top_tokens: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, index: _Optional[int] = ..., logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class PromptLogprobs(_message.Message):
+    __slots__ = ("id", "position", "entries")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    position: int
+    entries: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
+    def __init__(self, id: _Optional[int] = ..., position: _Optional[int] = ..., entries: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ...) -> None: ...
 
 class Ending(_message.Message):
     __slots__ = ("id", "reason", "message")

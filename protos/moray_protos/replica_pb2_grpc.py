@@ -26,6 +26,11 @@ class ReplicaStub:
                 request_serializer=moray__protos_dot_replica__pb2.Commands.SerializeToString,
                 response_deserializer=moray__protos_dot_replica__pb2.Update.FromString,
                 _registered_method=True)
+        self.LoadTokenizer = channel.unary_unary(
+                '/moray.replica.v1.Replica/LoadTokenizer',
+                request_serializer=moray__protos_dot_replica__pb2.Tokenizer.SerializeToString,
+                response_deserializer=moray__protos_dot_replica__pb2.TokenizerLoaded.FromString,
+                _registered_method=True)
         self.TimeDecode = channel.unary_unary(
                 '/moray.replica.v1.Replica/TimeDecode',
                 request_serializer=moray__protos_dot_replica__pb2.TimeDecodeRequest.SerializeToString,
@@ -52,6 +57,13 @@ class ReplicaServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadTokenizer(self, request, context):
+        """Gives the replica what it needs for grammars. It comes before the stream, as it stalls the engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def TimeDecode(self, request, context):
         """Times decode steps on synthetic caches. FAILED_PRECONDITION if requests are running or the rows
         do not fit in the pools.
@@ -72,6 +84,11 @@ def add_ReplicaServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=moray__protos_dot_replica__pb2.Commands.FromString,
                     response_serializer=moray__protos_dot_replica__pb2.Update.SerializeToString,
+            ),
+            'LoadTokenizer': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadTokenizer,
+                    request_deserializer=moray__protos_dot_replica__pb2.Tokenizer.FromString,
+                    response_serializer=moray__protos_dot_replica__pb2.TokenizerLoaded.SerializeToString,
             ),
             'TimeDecode': grpc.unary_unary_rpc_method_handler(
                     servicer.TimeDecode,
@@ -133,6 +150,33 @@ class Replica:
             '/moray.replica.v1.Replica/Exchange',
             moray__protos_dot_replica__pb2.Commands.SerializeToString,
             moray__protos_dot_replica__pb2.Update.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadTokenizer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moray.replica.v1.Replica/LoadTokenizer',
+            moray__protos_dot_replica__pb2.Tokenizer.SerializeToString,
+            moray__protos_dot_replica__pb2.TokenizerLoaded.FromString,
             options,
             channel_credentials,
             insecure,

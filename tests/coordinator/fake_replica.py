@@ -44,6 +44,9 @@ class FakeReplica:
             kernels={"mamba_ssu_algorithm": "horizontal"},
         )
 
+    async def LoadTokenizer(self, request, context):
+        return pb.TokenizerLoaded()
+
     async def TimeDecode(self, request, context):
         return pb.TimeDecodeResponse(steps=50, seconds=50 * self.step_seconds)
 

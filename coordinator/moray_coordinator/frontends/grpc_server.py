@@ -1,6 +1,7 @@
 """The gRPC server: its limits, and standard health and reflection."""
 
 import asyncio
+import importlib.util
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -42,9 +43,10 @@ async def serve_grpc(coordinator: Coordinator, host: str, port: int) -> AsyncIte
     health_service = health.aio.HealthServicer()
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(coordinator), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    names = [SERVICE_NAME, *_add_vllm_engine(coordinator, server)]
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     address = _listen(server, host, port)
-    reporting = asyncio.create_task(_report_health(health_service, coordinator.pool))
+    reporting = asyncio.create_task(_report_health(health_service, coordinator.pool, names))
     try:
         await server.start()
         yield address
@@ -52,6 +54,16 @@ async def serve_grpc(coordinator: Coordinator, host: str, port: int) -> AsyncIte
         reporting.cancel()
         await health_service.enter_graceful_shutdown()
         await server.stop(grace=1)
+
+
+def _add_vllm_engine(coordinator: Coordinator, server: grpc.aio.Server) -> list[str]:
+    """The service's name, if the `smg` extra is installed."""
+    if not importlib.util.find_spec("smg_grpc_proto"):
+        return []
+    from moray_coordinator.frontends import vllm_engine
+
+    vllm_engine.add_to_server(coordinator, server)
+    return [vllm_engine.SERVICE_NAME]
 
 
 def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
@@ -67,10 +79,10 @@ def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; change --host or --grpc-port") from None
 
 
-async def _report_health(service: health.aio.HealthServicer, pool: ReplicaPool) -> None:
+async def _report_health(service: health.aio.HealthServicer, pool: ReplicaPool, names: list[str]) -> None:
     statuses = health_pb2.HealthCheckResponse
     while True:
         ready = bool(pool.links)
-        for name in (health.OVERALL_HEALTH, SERVICE_NAME):
+        for name in (health.OVERALL_HEALTH, *names):
             await service.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
         await pool.wait_until(ready=not ready)

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
-from moray_coordinator.frontends.openai import chat, completions, service
+from moray_coordinator.frontends.openai import chat, completions, responses, service
 from moray_coordinator.frontends.openai.wire import (
     COORDINATOR,
     MAX_BODY_BYTES,
@@ -32,7 +32,7 @@ async def serve_http(coordinator: Coordinator, host: str, port: int) -> AsyncIte
     _raise_open_file_limit()
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
     app[COORDINATOR] = coordinator
-    for module in (completions, chat, service):
+    for module in (completions, chat, responses, service):
         app.add_routes(module.routes)
     app.on_response_prepare.append(_echo_request_id)
     runner = web.AppRunner(
@@ -57,16 +57,16 @@ async def serve_http(coordinator: Coordinator, host: str, port: int) -> AsyncIte
 
 
 @web.middleware
-async def _errors_as_json(call: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(call)
+        return await handler(request)
     except RequestError as error:
-        call.app[COORDINATOR].metrics.count_failure(error)
+        request.app[COORDINATOR].metrics.count_failure(error)
         described = describe_error(error)
     except web.HTTPRequestEntityTooLarge:
         described = error_object(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
     except web.HTTPError as error:
-        described = error_object(error.status, f"{error.reason}: {call.method} {call.path:.200}")
+        described = error_object(error.status, f"{error.reason}: {request.method} {request.path:.200}")
     except ConnectionError:
         return web.Response(status=499)  # The client has gone, and will not see it.
     return json_response(described, described["error"]["code"])

@@ -10,8 +10,7 @@ from grpc.aio import ServicerContext
 from moray_coordinator import __version__
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
-from moray_coordinator.reply import Reply
-from moray_coordinator.requests import Chat, Chunk, Prompt, Request
+from moray_coordinator.frontends.inference_messages import prompt_from, request_from, response_from
 from moray_protos import inference_pb2 as pb
 
 _STATUS_CODES = {
@@ -20,7 +19,6 @@ _STATUS_CODES = {
     Unavailable: grpc.StatusCode.UNAVAILABLE,
     GenerationFailed: grpc.StatusCode.INTERNAL,
 }
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 Handler = Callable[[Any, Any, ServicerContext], Awaitable[Any]]
 
@@ -31,6 +29,7 @@ def errors_as_status(handler: Handler) -> Handler:
         try:
             return await handler(service, message, context)
         except RequestError as error:
+            service._coordinator.metrics.count_failure(error)
             await context.abort(_STATUS_CODES[type(error)], str(error))
 
     return handle
@@ -42,21 +41,23 @@ class InferenceService:
 
     @errors_as_status
     async def Generate(self, message: pb.GenerateRequest, context: ServicerContext) -> pb.GenerateResponse:
-        request = await self._coordinator.validate(_request(message))
-        with self._coordinator.reply_to(request) as reply:
-            return _response(await reply.whole(), reply)
+        request = await self._coordinator.validate(request_from(message))
+        with self._coordinator.replies_to(request) as replies:
+            first, *others = map(response_from, range(request.n), await replies.wholes(), replies.all)
+        first.more_replies.extend(others)
+        return first
 
     @errors_as_status
     async def GenerateStream(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
-        request = await self._coordinator.validate(_request(message))
-        with self._coordinator.reply_to(request) as reply:
-            async for chunk in reply:
-                await context.write(_response(chunk, reply))
+        request = await self._coordinator.validate(request_from(message))
+        with self._coordinator.replies_to(request) as replies:
+            async for index, chunk in replies.chunks():
+                await context.write(response_from(index, chunk, replies.all[index]))
 
     @errors_as_status
     async def Tokenize(self, message: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         add_special_tokens = message.add_special_tokens or not message.HasField("add_special_tokens")
-        ids = await self._coordinator.tokenize(_prompt(message), add_special_tokens)
+        ids = await self._coordinator.tokenize(prompt_from(message), add_special_tokens)
         return pb.TokenizeResponse(token_ids=ids)
 
     @errors_as_status
@@ -85,35 +86,3 @@ class InferenceService:
             engine={name: str(getattr(replica, name)) for name in settled} | dict(replica.kernels),
             version=__version__,
         )
-
-
-def _prompt(message: Any) -> Prompt:
-    match message.WhichOneof("prompt"):
-        case "text":
-            return message.text
-        case "tokens":
-            return message.tokens.ids
-        case "chat":
-            return Chat([{"role": each.role, "content": each.content} for each in message.chat.messages])
-    raise InvalidRequest("prompt", "is missing")
-
-
-def _request(message: pb.GenerateRequest) -> Request:
-    # Sampling's fields are named as Request's are, and only those that are set are listed.
-    sampling = {field.name: value for field, value in message.sampling.ListFields()}
-    return Request(_prompt(message), message.request_id, **sampling)
-
-
-def _response(chunk: Chunk, reply: Reply) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids)
-    for entry in chunk.logprobs:
-        response.logprobs.append(entry.logprob)
-        if reply.request.logprobs:
-            response.top_logprobs.add(token_ids=entry.top_token_ids, logprobs=entry.top_logprobs)
-    if chunk.finish_reason:
-        response.finish_reason = _FINISH_REASONS[chunk.finish_reason]
-        response.usage.prompt_tokens = len(reply.request.prompt)
-        response.usage.completion_tokens = reply.completion_tokens
-        response.usage.cached_tokens = reply.cached_tokens
-        response.request_id = reply.request.request_id
-    return response

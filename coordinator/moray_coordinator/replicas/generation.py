@@ -19,6 +19,8 @@ class Generation:
         self.request = request
         self.tokens = array("i")
         self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.queued_seconds = 0.0
         self.cached_tokens = 0
         self.ending: FinishReason | RequestError | None = None
         self._pacer = pacer

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import grpc
 
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestError
+from moray_coordinator.metrics import TOKEN_BOUNDS, Histogram
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.watchdog import Watchdog
-from moray_coordinator.requests import FinishReason, TokenLogprobs
+from moray_coordinator.requests import FinishReason, TokenLogprobs, ValidRequest
 from moray_protos import replica_pb2 as pb
 from moray_protos.replica_pb2_grpc import ReplicaStub
 from moray_worker.errors import StartupError
@@ -17,6 +19,7 @@ _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20), ("grpc.enab
 _CONNECT_SECONDS = 60
 _WATCH_SECONDS = 0.25
 _TOKENS_PER_MESSAGE = 2**20
+_NO_ADJUSTMENTS = pb.Adjustments(repetition_penalty=1)
 
 
 class ReplicaLink:
@@ -24,6 +27,7 @@ class ReplicaLink:
         self.info = info
         self.watchdog = watchdog
         self.generations: dict[int, Generation] = {}
+        self.step_tokens = Histogram(TOKEN_BOUNDS)
         self._channel = channel
         self._stub = ReplicaStub(channel)
         self._unsent: dict[int, Generation] = {}
@@ -40,6 +44,10 @@ class ReplicaLink:
             await channel.close()
             raise StartupError(f"cannot reach the replica at {address}: {error.details()}") from None
         return cls(channel, info, watchdog)
+
+    async def load_tokenizer(self, tokenizer: pb.Tokenizer) -> None:
+        with suppress(grpc.aio.AioRpcError):  # If the replica is gone, its stream will say why.
+            await self._stub.LoadTokenizer(tokenizer, timeout=_CONNECT_SECONDS)
 
     def submit(self, generation: Generation) -> None:
         self.generations[generation.id] = self._unsent[generation.id] = generation
@@ -99,6 +107,9 @@ class ReplicaLink:
             generation = self._unsent.pop(next(iter(self._unsent)))
             commands.submissions.append(_submission(generation))
             tokens += len(generation.request.prompt) + len(generation.tokens)
+            tokens += len(generation.request.grammar) + len(
+                generation.request.logit_bias
+            )  # They take room too.
         if not self._unsent:
             self._has_commands.clear()
         return commands
@@ -117,10 +128,17 @@ class ReplicaLink:
         for generation_id, count in update.cached_tokens.items():
             if (generation := find(generation_id)) and not generation.tokens:
                 generation.cached_tokens = count
+        for generation_id, seconds in update.queued_seconds.items():
+            if generation := find(generation_id):
+                generation.queued_seconds = seconds
+        for scored in update.prompt_logprobs:
+            if generation := find(scored.id):
+                generation.prompt_logprobs[scored.position - 1 :] = map(_logprobs, scored.entries)
+        if update.step_tokens:
+            self.step_tokens.observe(update.step_tokens)
         for entry in update.logprobs:
             if generation := find(update.ids[entry.index]):
-                top = list(entry.top_tokens), list(entry.top_logprobs)
-                generation.logprobs.append(TokenLogprobs(entry.logprob, *top))
+                generation.logprobs.append(_logprobs(entry))
         for generation_id, token in zip(update.ids, update.tokens, strict=True):
             if generation := find(generation_id):
                 generation.add_token(token)
@@ -140,6 +158,8 @@ def _submission(generation: Generation) -> pb.Submission:
         generated=generation.tokens,
         max_tokens=request.max_tokens,
         stop_token_ids=sorted(request.stop_token_ids),
+        adjustments=_adjustments(request),
+        prompt_logprobs=request.prompt_logprobs,
         cache_salt=request.cache_salt,
         skip_prefix_cache=request.skip_prefix_cache,
         snapshot_positions=request.snapshot_positions,
@@ -152,6 +172,22 @@ def _submission(generation: Generation) -> pb.Submission:
             logprobs=request.logprobs,
         ),
     )
+
+
+def _adjustments(request: ValidRequest) -> pb.Adjustments | None:
+    adjustments = pb.Adjustments(
+        logit_bias=request.logit_bias,
+        repetition_penalty=request.repetition_penalty,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        min_tokens=request.min_tokens,
+        grammar=request.grammar,
+    )
+    return None if adjustments == _NO_ADJUSTMENTS else adjustments
+
+
+def _logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(entry.logprob, entry.top_tokens[:], entry.top_logprobs[:])
 
 
 def _outcome(ending: pb.Ending) -> FinishReason | RequestError:

@@ -1,68 +1,112 @@
-"""Admits requests, routes them to replicas, and deals with the loss of one."""
+"""Admits requests, routes them to replicas, and moves them when a replica is lost."""
 
 import asyncio
+import time
+from collections.abc import Callable
 
 import structlog
 
-from moray_coordinator.errors import Overloaded, Unavailable
+from moray_coordinator.errors import GenerationFailed, Overloaded, Unavailable
 from moray_coordinator.replicas.affinity import PrefixAffinity
+from moray_coordinator.replicas.blame import Blame
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pacer import Pacer
 from moray_coordinator.requests import ValidRequest
-from moray_protos.replica_pb2 import ReplicaInfo
+from moray_protos.replica_pb2 import ReplicaInfo, Tokenizer
 
 log = structlog.get_logger()
 
+_POLL_SECONDS = 0.05
+_STOPPING = "the server is stopping"
+
 
 class ReplicaPool:
-    def __init__(self, max_open_requests: int) -> None:
-        self.links: list[ReplicaLink] = []
+    def __init__(self, max_open_requests: int, failover_seconds: float = 0) -> None:
+        """A request waits for `failover_seconds` while there is no replica."""
+        self.links: list[ReplicaLink] = []  # Those that take new requests.
         self.open_generations: set[Generation] = set()
+        self.held: dict[Generation, float] = {}  # Those on no replica, and since when. Oldest first.
+        self.tokenizer: Tokenizer | None = None  # Each replica is given it, for grammars.
+        self.stopping = False
+        self.lost_replicas = 0
+        self.moved_requests = 0
         self._max_open_requests = max_open_requests
+        self._failover_seconds = failover_seconds
+        self._connected: list[ReplicaLink] = []  # Draining ones too.
         self._pacer = Pacer()
         self._affinity = PrefixAffinity()
+        self._blame = Blame()
         self._info: ReplicaInfo | None = None
         self._why_unavailable = "the server is starting"
         self._changed = asyncio.Event()
+        self._retry: asyncio.TimerHandle | None = None
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.links) and not self.stopping
 
     @property
     def info(self) -> ReplicaInfo:
-        """The limits that the replicas settled on."""
+        """The limits of the smallest replica, so that a request that fits can move to any other."""
         if self._info is None:
             raise Unavailable(self._why_unavailable)
         return self._info
 
     async def wait_until(self, *, ready: bool) -> None:
-        while bool(self.links) != ready:
+        while self.ready != ready:
             self._changed.clear()
             await self._changed.wait()
 
-    async def serve_on(self, link: ReplicaLink) -> None:
-        """Routes requests to this replica, and returns when it is lost."""
+    async def serve_on(self, link: ReplicaLink) -> str:
+        """Routes requests to this replica until it is lost, and says why. Cancelled, it moves them too."""
+        if self.tokenizer:
+            await link.load_tokenizer(self.tokenizer)
+        self._connected.append(link)
         self.links.append(link)
-        self._info = link.info
-        self._changed.set()
-        why = "the server is stopping"
+        self._links_changed()
         try:
             cause = await link.run()
-            why = f"the replica was lost: {cause}"
-            log.error("replica lost", cause=cause, requests=len(link.generations))
+            self._record_loss(link, cause)
+            return cause
         finally:
-            self.links.remove(link)
-            self._why_unavailable = why
-            self._changed.set()
-            for generation in link.generations.values():
-                generation.end(Unavailable(why))
+            self._connected.remove(link)
+            self.moved_requests += len(link.generations)
+            self.held.update(dict.fromkeys(link.generations.values(), time.monotonic()))
+            link.generations.clear()
+            self._stop_routing_to(link)
+
+    async def drain_replica(self, link: ReplicaLink, seconds: float) -> None:
+        """Gives it no more requests, and waits for those that it has."""
+        self._stop_routing_to(link)
+        await _wait(lambda: not link.generations, seconds)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests, waits for the open ones, and ends those that are left."""
+        self.stopping = True
+        self._changed.set()
+        if self.open_generations and seconds:
+            log.info("draining", requests=len(self.open_generations), seconds=seconds)
+        await _wait(lambda: not self.open_generations, seconds)
+        for generation in list(self.open_generations):
+            self.release(generation)
+            if generation.ending is None:
+                generation.end(Unavailable(_STOPPING))
 
     def submit(self, request: ValidRequest) -> Generation:
-        if not self.links:
+        if self.stopping:
+            raise Unavailable(_STOPPING)
+        if not self.links and not self._failover_seconds:
             raise Unavailable(self._why_unavailable)
         if len(self.open_generations) >= self._max_open_requests:
             raise Overloaded(f"{self._max_open_requests} requests are open, which is the server's limit")
         generation = Generation(request, self._pacer)
         self.open_generations.add(generation)
-        self._affinity.choose(self.links, request).submit(generation)
+        if self.links:
+            self._affinity.choose(self.links, request).submit(generation)
+        else:
+            self.held[generation] = time.monotonic()
+            self._place_held()
         return generation
 
     def reset_prefix_cache(self) -> None:
@@ -74,5 +118,58 @@ class ReplicaPool:
     def release(self, generation: Generation) -> None:
         """Every request ends here, however it ends. Safe to call twice."""
         self.open_generations.discard(generation)
-        for link in self.links:
+        self.held.pop(generation, None)
+        for link in self._connected:
             link.cancel(generation)
+
+    def _record_loss(self, link: ReplicaLink, cause: str) -> None:
+        log.error("replica lost", replica=link.number, cause=cause, requests=len(link.generations))
+        self.lost_replicas += 1
+        self._why_unavailable = f"the replica was lost: {cause}"
+        for generation, losses in self._blame.judge(link.generations.values()).items():
+            del link.generations[generation.id]
+            generation.end(GenerationFailed(f"{losses} replicas died while running this request: {cause}"))
+
+    def _stop_routing_to(self, link: ReplicaLink) -> None:
+        if link in self.links:
+            self.links.remove(link)
+        self._links_changed()
+
+    def _links_changed(self) -> None:
+        if self.links:
+            self._info = min((link.info for link in self.links), key=lambda info: info.max_model_len)
+        self._changed.set()
+        self._place_held()
+
+    def _place_held(self) -> None:
+        if self.links:
+            for generation in list(self.held):
+                self._place(generation)
+        else:
+            deadline = time.monotonic() - self._failover_seconds
+            while self.held and self.held[oldest := next(iter(self.held))] <= deadline:
+                del self.held[oldest]
+                oldest.end(Unavailable(self._why_unavailable))
+        if self.held and self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._place_again)
+
+    def _place_again(self) -> None:
+        self._retry = None
+        self._place_held()
+
+    def _place(self, generation: Generation) -> None:
+        is_suspect = self._blame.is_suspect(generation)
+        if able := [link for link in self.links if not is_suspect or self._blame.can_try_on(link)]:
+            link = self._affinity.choose(able, generation.request)
+            if is_suspect:
+                self._blame.try_on(link, generation)
+            link.submit(generation)
+            del self.held[generation]
+        else:
+            self.held[generation] = time.monotonic()  # Its deadline runs only while there is no replica.
+
+
+async def _wait(is_over: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_over() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)

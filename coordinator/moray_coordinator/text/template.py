@@ -20,6 +20,7 @@ from moray_worker.errors import StartupError
 # While the template runs, a special token spelled in a message is hidden as hex between two of these.
 # No client can guess it, and it passes unchanged through filters such as tojson and trim.
 _FENCE = secrets.token_hex(16)
+_CUT = secrets.token_hex(16)  # Marks where a message that is to be continued ends.
 
 # Training code marks the assistant's text with this tag. It renders as its body.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -33,11 +34,29 @@ class ChatTemplate:
         source = _GENERATION_TAG.sub(r"\1\2with\3", source)
         self._template = _sandbox().from_string(source, globals=dict(variables))
         self._tokenizer = tokenizer
-        self._turn_opener = self._find_turn_opener()
+        self.source = source
+        self.named_tokens = variables
+        self._header_start = self._find_header_start()
 
-    def encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template itself can write special tokens."""
-        text = self._render(self._hide_special_tokens(list(messages)))
+    def mentions(self, text: str) -> bool:
+        return text in self.source
+
+    def encode(
+        self,
+        messages: Sequence[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        continues: bool = False,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn, or with `continues` for the rest of the last message.
+
+        Only the template itself can write special tokens.
+        """
+        inputs = self._hide_special_tokens({**(variables or {}), "messages": list(messages)})
+        if continues:
+            inputs["messages"][-1]["content"] += _CUT
+        text, cut, _ = self._render(inputs).partition(_CUT)
+        if continues and not cut:
+            raise InvalidRequest("continue_final_message", "cannot be used: the template drops that message")
         if _FENCE not in text:
             return self._tokenizer.encode(text, add_special_tokens=False)
         ids = []
@@ -50,13 +69,14 @@ class ChatTemplate:
 
     def snapshot_positions(self, prompt: Sequence[int]) -> tuple[int, ...]:
         """Where the closing assistant header starts. The next turn's prompt may differ from there on."""
+        start = self._header_start
         for position in range(len(prompt) - 1, max(0, len(prompt) - _LONGEST_HEADER_TOKENS), -1):
-            if prompt[position] == self._turn_opener:
+            if start and list(prompt[position : position + len(start)]) == start:
                 return (position,)
         return ()
 
-    def _find_turn_opener(self) -> int | None:
-        """The first special token of the assistant's header, such as `<|im_start|>`."""
+    def _find_header_start(self) -> list[int]:
+        """The assistant header's first tokens, such as `<|im_start|>assistant`. The rest can vary."""
         messages = [{"role": "user", "content": "Hi"}]
         try:
             history, prompt = (
@@ -64,17 +84,14 @@ class ChatTemplate:
                 for add in (False, True)
             )
         except Exception:  # The requests that it fails on will say why.
-            return None
+            return []
         header = prompt[len(commonprefix([history, prompt])) :]
-        for piece, special in self._tokenizer.split_at_special_tokens(header):
-            if special:
-                return self._tokenizer.encode(piece, add_special_tokens=False)[-1]
-        return None
+        return self._tokenizer.encode(header, add_special_tokens=False)[:2]
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _render(self, inputs: dict[str, Any]) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                {"add_generation_prompt": True, "tools": None, "documents": None} | inputs
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InvalidRequest("messages", f"were refused by the chat template: {error!s:.500}") from None
@@ -98,7 +115,8 @@ def _reveal(text: str) -> str:
     return re.sub(f"{_FENCE}:([0-9a-f]+):", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
-def load_chat_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
+def load_chat_template(folder: Path, tokenizer: Tokenizer, source: str | None = None) -> ChatTemplate | None:
+    """`source` takes the place of the checkpoint's own template."""
     config = read_json(folder / "tokenizer_config.json", required=False)
     named_tokens = read_json(folder / "special_tokens_map.json", required=False) | config
     variables = {
@@ -107,7 +125,7 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | Non
         if name.endswith("_token") and isinstance(value, str | dict)
     }
     try:
-        source = _template_source(folder, config)
+        source = source or _template_source(folder, config)
         return ChatTemplate(source, tokenizer, variables) if source else None
     except (OSError, ValueError, TypeError, KeyError, jinja2.TemplateError) as error:
         raise StartupError(f"cannot read the chat template in {folder}: {error}") from None

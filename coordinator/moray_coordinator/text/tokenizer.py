@@ -17,7 +17,7 @@ class Tokenizer:
 
     def __init__(self, definition: str, vocab_size: int) -> None:
         """`definition` is the text of a tokenizer.json; `vocab_size` is the model's, which may be padded."""
-        self._definition = definition
+        self.definition = definition
         self._tokenizer = _parse(definition)
         added = self._tokenizer.get_added_tokens_decoder()
         special = [token for token in added.values() if token.special]
@@ -38,6 +38,12 @@ class Tokenizer:
             elif not added[token_id].special:
                 self.token_bytes[token_id] = piece.encode()
 
+        self.added_token_ids = {token.content: index for index, token in added.items() if index < vocab_size}
+        # The same, with special tokens spelled out.
+        self.spelled_bytes = list(self.token_bytes)
+        for spelling, token_id in self.added_token_ids.items():
+            self.spelled_bytes[token_id] = spelling.encode()
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -56,7 +62,7 @@ class Tokenizer:
 
     @cached_property
     def _literal_tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer = _parse(self._definition)
+        tokenizer = _parse(self.definition)
         tokenizer.encode_special_tokens = True
         return tokenizer
 

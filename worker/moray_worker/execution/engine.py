@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from moray_kernels import Operations
+from moray_worker.execution.adjustments import LogitAdjuster
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
 from moray_worker.execution.start import start_runner
@@ -27,6 +28,7 @@ class Engine:
         self.scheduler = Scheduler(runner.limits, runner.model.vocab_size)
         self.logit_processors: list[LogitProcessor] = []
         self.finished_steps = 0
+        self._adjust = LogitAdjuster(runner.operations.device)
         self._publish = publish
         self._in_flight: tuple[Step, Staging] | None = None
 
@@ -48,6 +50,8 @@ class Engine:
         logits = self.runner.forward(step.plan)
         output = self._finish_step()
         if logits is not None:
+            if self.scheduler.adjusted:
+                self._adjust(step, logits)
             for process in self.logit_processors:
                 process(step, logits)
         self._in_flight = step, self.runner.sample(step.plan, logits)

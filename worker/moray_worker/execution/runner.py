@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moray_kernels import Batch, Operations, PrefillRow
 from moray_worker.collectives import Group
+from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.execution.sampler import Sampler, logprobs_of
 from moray_worker.execution.snapshots import Snapshots
 from moray_worker.execution.staging import Staging
@@ -37,6 +38,7 @@ class Runner:
         rows = max((limits.step_rows, *limits.graph_rows))
         self._logits = torch.empty((rows, model.padded_vocab_size), dtype=torch.float32, device=device)
         self._sampler = Sampler(operations, slots)
+        self._logprobs: Tensor | None = None  # From `forward` to `sample`, for the rows that want them.
         self._snapshots = Snapshots(model, limits, caches)
         self._staging, self._other_staging = Staging(limits, device), Staging(limits, device)
 
@@ -48,6 +50,9 @@ class Runner:
         logits = self._run_model(plan)
         if logits is not None and plan.lengths.recalled_rows:
             self._snapshots.recall_logits(plan, self._words, logits)
+        if logits is not None and plan.lengths.logprob_rows and self.group.rank == 0:
+            # Now, because logprobs are the model's own, and the logits may be adjusted before the draw.
+            self._logprobs = logits.index_select(0, self._words[plan.spans.logprob_rows]).log_softmax(-1)
         return logits
 
     def _run_model(self, plan: Plan) -> Tensor | None:
@@ -60,6 +65,9 @@ class Runner:
                 logits = self.decode(plan)
             return logits[:sampling_rows] if sampling_rows else None
         hidden = self._hidden(plan)
+        if plan.lengths.scored_indices:
+            scored = self._words[plan.spans.scored_indices], self._words[plan.spans.scored_targets]
+            self._staging.prompt_scores = PromptScores(self.model, hidden, *scored, plan.top_logprobs)
         if not sampling_rows:
             return None
         hidden = hidden.index_select(0, self._words[plan.spans.sample_indices])
@@ -76,9 +84,9 @@ class Runner:
                     self._sampler.draw(logits, slots, words[spans.sample_positions])
                 )
                 staging.download_tokens(tokens)
-                if plan.lengths.logprob_rows:
-                    rows = words[spans.logprob_rows]
-                    staging.download_logprobs(*logprobs_of(logits, tokens, rows, plan.top_logprobs))
+                if self._logprobs is not None:
+                    logprobs, self._logprobs, rows = self._logprobs, None, words[spans.logprob_rows]
+                    staging.download_logprobs(*logprobs_of(logprobs, tokens, rows, plan.top_logprobs))
             else:
                 tokens = self.group.broadcast(torch.empty_like(slots))
             self._last_tokens[slots] = tokens

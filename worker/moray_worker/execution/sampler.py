@@ -28,9 +28,11 @@ class Sampler:
         return self._operations.sample(logits, self._settings, slots, positions)
 
 
-def logprobs_of(logits: Tensor, tokens: Tensor, rows: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each of `rows`: its token's logprob, its `top` likeliest tokens, and their logprobs."""
-    logprobs = logits.index_select(0, rows).log_softmax(-1)
+def logprobs_of(logprobs: Tensor, tokens: Tensor, rows: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of `rows`: its token's logprob, its `top` likeliest tokens, and their logprobs.
+
+    `logprobs` holds only those rows.
+    """
     drawn = tokens.index_select(0, rows).clamp_min(0).long()
     likeliest = logprobs.topk(top)
     return logprobs.gather(1, drawn[:, None]), likeliest.indices, likeliest.values

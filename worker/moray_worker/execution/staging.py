@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.scheduling.plan import Plan, max_plan_words
 from moray_worker.scheduling.pools import Limits
 from moray_worker.scheduling.request import Logprobs, Samples
@@ -24,6 +25,7 @@ class Staging:
         self._logprobs = host(limits.step_rows, torch.float32)
         self._top_tokens = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.int64)
         self._top_logprobs = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.float32)
+        self.prompt_scores: PromptScores | None = None
         self._done = torch.cuda.Event() if on_gpu else None
 
     def upload(self, plan: Plan, destination: Tensor) -> None:
@@ -59,6 +61,8 @@ class Staging:
             logprobs = map(Logprobs, self._logprobs[:count].tolist(), top_tokens, top_logprobs)
             rows = plan.words[plan.spans.logprob_rows].tolist()
             samples.logprobs = dict(zip(rows, logprobs, strict=True))
+        if plan.lengths.scored_indices and self.prompt_scores:
+            samples.prompt_logprobs = self.prompt_scores.logprobs()
         return samples
 
 

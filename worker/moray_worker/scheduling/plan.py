@@ -41,6 +41,9 @@ class Sections(NamedTuple, Generic[T]):
     logprob_rows: T
     # Which of them had their whole prompt cached. They run as padding, and their logits are replaced.
     recalled_rows: T
+    # For prompt logprobs: a token's index in the step, and the token that follows it.
+    scored_indices: T
+    scored_targets: T
     # New entries of the page table.
     page_slots: T
     page_columns: T
@@ -89,7 +92,7 @@ def max_plan_words(limits: Limits) -> int:
     rows = max((limits.step_rows, *limits.graph_rows))
     tokens = max(limits.step_tokens, rows)
     row_words = 6 + PREFILL_WORDS + SAMPLING_WORDS
-    return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * rows + 3 * limits.pages
+    return _HEADER_WORDS + 4 * _SECTION_COUNT + 5 * tokens + row_words * rows + 3 * limits.pages
 
 
 class Row(NamedTuple):
@@ -107,6 +110,7 @@ class PlanBuilder:
         self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
         self._top_logprobs = 0
         self._recalled_slots: set[int] = set()
+        self._scored: list[tuple[int, int]] = []  # A slot, and how many of its row's tokens are scored.
         self.synthetic = False
 
     def admit(self, slot: int, sampling: Sampling) -> None:
@@ -133,6 +137,12 @@ class PlanBuilder:
         """The slot has already consumed its decode row's token, so that row only samples."""
         self._recalled_slots.add(slot)
 
+    def score(self, slot: int, targets: list[int], top_logprobs: int) -> None:
+        """Asks how likely each target is, after the token at the same place in the slot's row."""
+        self._scored.append((slot, len(targets)))
+        self._sections.scored_targets.extend(targets)
+        self._top_logprobs = max(self._top_logprobs, top_logprobs)
+
     def move(self, moves: list[Move]) -> None:
         self._sections.moves.extend(encode_moves(moves))
 
@@ -155,7 +165,10 @@ class PlanBuilder:
         self._add_sampling(decode + prefill, last_indices)
         if self._recalled_slots:
             self._pad_recalled_rows()
-        graphed = not prefill and self._pad_for_graph(graph_rows)
+        for slot, count in self._scored:
+            first = sections.slots.index(slot)
+            sections.scored_indices.extend(range(first, first + count))
+        graphed = not prefill and not self._scored and self._pad_for_graph(graph_rows)
         words = [number & _NUMBER_MASK, graphed, self._top_logprobs, self.synthetic, *map(len, sections)]
         for section in sections:
             words += [0] * (-len(words) % 4)

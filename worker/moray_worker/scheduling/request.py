@@ -1,9 +1,9 @@
 """What goes into the scheduler, and what comes out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,18 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Adjustments:
+    """Changes to the logits before each draw."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_tokens: int = 0
+    matcher: Any = None  # A compiled grammar of this request's own, which has read `generated`.
+
+
+@dataclass(frozen=True)
 class Request:
     id: int
     prompt: Sequence[int]
@@ -26,6 +38,8 @@ class Request:
     generated: Sequence[int] = ()  # Output so far, when the request resumes here.
     label: str = ""  # The request id in log lines.
     synthetic: bool = False  # For timing: noise stands in for the caches of all but the last prompt token.
+    adjustments: Adjustments | None = None
+    prompt_logprobs: int | None = None  # As `Sampling.logprobs`, for every prompt token but the first.
     cache_salt: str = ""
     skip_prefix_cache: bool = False
     snapshot_positions: Sequence[int] = ()  # Lengths of prefixes that a later request is likely to share.
@@ -50,12 +64,19 @@ class Logprobs(NamedTuple):
     top_logprobs: list[float]
 
 
+class PromptLogprobs(NamedTuple):
+    id: int
+    position: int  # Of the token that the first entry describes.
+    entries: list[Logprobs]
+
+
 @dataclass
 class Samples:
     """What the device drew in one step, in the order of the plan's sampling rows."""
 
     tokens: list[int]  # Negative where the logits were not finite.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
+    prompt_logprobs: Sequence[Logprobs] = ()  # In the order of the plan's scored tokens.
 
 
 @dataclass
@@ -66,4 +87,7 @@ class Output:
     tokens: list[int] = field(default_factory=list)
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
     endings: list[Ending] = field(default_factory=list)
+    prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
+    queued_seconds: dict[int, float] = field(default_factory=dict)  # By id, for requests that began.
+    step_tokens: int = 0
     cached_tokens: dict[int, int] = field(default_factory=dict)  # By id, for requests that began on a hit.

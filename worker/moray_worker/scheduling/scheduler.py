@@ -10,6 +10,7 @@ token; that step's token is dropped. A slot or page can be handed on while a ste
 flight, because the device runs steps in order and the new owner's first step comes later.
 """
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,7 +20,7 @@ import structlog
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
 from moray_worker.scheduling.prefix_cache import Hit, PrefixCache
-from moray_worker.scheduling.request import Ending, Logprobs, Output, Reason, Request, Samples
+from moray_worker.scheduling.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
 from moray_worker.scheduling.sequence import SequenceState
 from moray_worker.settings import MAX_TOP_LOGPROBS
 
@@ -33,6 +34,9 @@ class Step:
     plan: Plan
     sampling: list[SequenceState]  # The owner of each row that samples.
     cached_tokens: dict[int, int] = field(default_factory=dict)  # By id, for those that begin on a hit.
+    queued_seconds: dict[int, float] = field(default_factory=dict)  # By id, for all that begin.
+    scored: list[tuple[SequenceState, range]] = field(default_factory=list)  # Prompt positions.
+    tokens: int = 0
 
 
 @dataclass
@@ -46,6 +50,8 @@ class _Draft:
     decode_sampling: list[SequenceState] = field(default_factory=list)
     prefill_sampling: list[SequenceState] = field(default_factory=list)
     cached_tokens: dict[int, int] = field(default_factory=dict)
+    queued_seconds: dict[int, float] = field(default_factory=dict)
+    scored: list[tuple[SequenceState, range]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -57,6 +63,7 @@ class Scheduler:
         self.cache = PrefixCache(limits.prefix_cache, self.slots, self.pages)
         self.running: dict[int, SequenceState] = {}  # Oldest first, as is `waiting`.
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
+        self.adjusted: set[int] = set()  # The requests that have adjustments.
         self.steps = 0
         self.preemptions = 0
         self._vocab_size = vocab_size
@@ -72,6 +79,8 @@ class Scheduler:
         if len(sequence.tokens) >= sequence.max_length:
             return Ending(request.id, Reason.LENGTH)
         self.waiting[request.id] = sequence
+        if request.adjustments:
+            self.adjusted.add(request.id)
         self.cache.announce(sequence)
         return None
 
@@ -98,20 +107,31 @@ class Scheduler:
         self.steps += 1
         draft.builder.move(self.cache.take_moves())
         plan = draft.builder.build(self.steps, draft.decode, draft.prefill, self.limits.graph_rows)
-        return Step(plan, draft.decode_sampling + draft.prefill_sampling, draft.cached_tokens)
+        sampling, tokens = (
+            draft.decode_sampling + draft.prefill_sampling,
+            self.limits.step_tokens - draft.budget,
+        )
+        return Step(plan, sampling, draft.cached_tokens, draft.queued_seconds, draft.scored, tokens)
 
     def record(self, step: Step, samples: Samples) -> Output:
         """Takes a step's tokens. Steps must be recorded in the order in which they were planned."""
-        output = Output(cached_tokens=step.cached_tokens)
+        output = Output(
+            cached_tokens=step.cached_tokens, queued_seconds=step.queued_seconds, step_tokens=step.tokens
+        )
+        scores = iter(samples.prompt_logprobs)
+        for sequence, positions in step.scored:
+            top = sequence.request.prompt_logprobs
+            entries = [
+                Logprobs(own, ids[:top], values[:top]) for own, ids, values in islice(scores, len(positions))
+            ]
+            output.prompt_logprobs.append(PromptLogprobs(sequence.id, positions.start, entries))
         for row, (sequence, token) in enumerate(zip(step.sampling, samples.tokens, strict=True)):
             sequence.in_flight -= 1
             if sequence.ended:
                 continue
             if token < 0:
-                log.error("logits are not finite", request_id=sequence.request.label)
-                output.endings.append(
-                    Ending(sequence.id, Reason.FAILED, "the model's logits were not finite")
-                )
+                log.error("no token can be drawn", request_id=sequence.request.label, cause=sequence.failure)
+                output.endings.append(Ending(sequence.id, Reason.FAILED, sequence.failure))
                 self._end(sequence, failed=True)
                 continue
             if (wanted := sequence.request.sampling.logprobs) is not None:
@@ -133,10 +153,16 @@ class Scheduler:
             return f"id {request.id} is in use"
         if not 0 < len(request.prompt) <= longest:
             return f"prompt has {len(request.prompt)} tokens, and must have 1 to {longest}"
-        for name, tokens in (("prompt", request.prompt), ("generated", request.generated)):
+        named_tokens = {"prompt": request.prompt, "generated": request.generated}
+        if request.adjustments:
+            named_tokens["logit_bias or stop_token_ids"] = [
+                *request.adjustments.logit_bias,
+                *request.stop_token_ids,
+            ]
+        for name, tokens in named_tokens.items():
             if tokens and not (min(tokens) >= 0 and max(tokens) < self._vocab_size):
                 return f"{name} has a token id outside 0 to {self._vocab_size - 1}"
-        if (request.sampling.logprobs or 0) > MAX_TOP_LOGPROBS:
+        if max(request.sampling.logprobs or 0, request.prompt_logprobs or 0) > MAX_TOP_LOGPROBS:
             return f"logprobs must be at most {MAX_TOP_LOGPROBS}"
         return None
 
@@ -172,6 +198,8 @@ class Scheduler:
         builder.map_pages(sequence.slot, 0, sequence.pages)
         if not sequence.was_started and (found := self.cache.count(sequence)):
             draft.cached_tokens[sequence.id] = found
+        if not sequence.was_started:
+            draft.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
         sequence.was_started = True
         if sequence.request.synthetic:
             sequence.planned, builder.synthetic = len(sequence.tokens) - 1, True
@@ -203,6 +231,11 @@ class Scheduler:
         if start < known:
             end = self.cache.chunk_end(sequence, start + max(1, draft.budget - younger))
             token_ids = sequence.tokens[start:end]
+            if sequence.scores_prompt and (
+                targets := sequence.tokens[start + 1 : start + 1 + len(token_ids)]
+            ):
+                draft.builder.score(sequence.slot, targets, sequence.request.prompt_logprobs or 0)
+                draft.scored.append((sequence, range(start + 1, start + 1 + len(targets))))
         count = len(token_ids)
         draft.budget -= count
         sequence.planned = start + count
@@ -238,6 +271,7 @@ class Scheduler:
 
     def _end(self, sequence: SequenceState, failed: bool = False) -> None:
         sequence.ended = True
+        self.adjusted.discard(sequence.id)
         self.cache.end(sequence, failed)
         self._release(sequence)
 

@@ -1,11 +1,16 @@
 """The one record of a request's progress and of everything that it holds."""
 
+import time
+from typing import Any
+
 from moray_worker.scheduling.request import Request
 
 
 class SequenceState:
     __slots__ = (
+        "adjusting",
         "ended",
+        "failure",
         "id",
         "in_flight",
         "max_length",
@@ -15,6 +20,7 @@ class SequenceState:
         "slot",
         "snapshot_at",
         "stops",
+        "submitted_at",
         "tokens",
         "was_started",
     )
@@ -31,8 +37,15 @@ class SequenceState:
         self.pages: list[int] = []
         self.snapshot_at = -1  # The prefix cache wants a snapshot when `planned` is this.
         self.was_started = False
+        self.submitted_at = time.monotonic()
+        self.adjusting: Any = None  # The state of its penalties and grammar, from its first draw on.
+        self.failure = "the model's logits were not finite"  # The cause, should a draw find no token.
         self.ended = False
 
     @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs is not None and len(self.tokens) == len(self.request.prompt)
+
+    @property
     def may_skip_prompt(self) -> bool:
-        return True
+        return not self.scores_prompt

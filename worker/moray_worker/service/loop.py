@@ -1,13 +1,15 @@
 """Keeps the engine on one thread. Other threads hand it work, and it never waits for them."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import Any
 
 from moray_protos import replica_pb2
 from moray_worker.execution.engine import Engine
+from moray_worker.execution.grammars import Grammars
 from moray_worker.execution.timing import TimingError, time_decode
-from moray_worker.scheduling.request import Output
+from moray_worker.scheduling.request import Ending, Output, Reason
 from moray_worker.service.messages import request_from
 
 Outbox = SimpleQueue[Output | None]
@@ -20,6 +22,9 @@ class EngineLoop:
         self.failure: str | None = None
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outbox: Outbox | None = None
+        self.grammars = Grammars(engine.runner.model.vocab_size)
+        self._compiler = ThreadPoolExecutor(2, "grammars")
+        self._compiling: dict[int, Future[Any]] = {}  # By request id.
 
     def run(self) -> None:
         """Serves until `fail` is called or a step raises."""
@@ -42,6 +47,7 @@ class EngineLoop:
 
         def switch() -> None:
             self.engine.scheduler.cancel_all()
+            self._compiling.clear()
             self._outbox = outbox
 
         self._tasks.put(switch)
@@ -51,10 +57,12 @@ class EngineLoop:
             if outbox is not self._outbox:
                 return
             scheduler = self.engine.scheduler
-            endings = [scheduler.submit(request_from(submission)) for submission in commands.submissions]
+            endings = [self._submit(submission) for submission in commands.submissions]
             self._send(Output(endings=[ending for ending in endings if ending]))
             for request_id in commands.cancellations:
                 scheduler.cancel(request_id)
+                if compiling := self._compiling.pop(request_id, None):
+                    compiling.cancel()
             if commands.reset_prefix_cache:
                 scheduler.cache.store.clear()
 
@@ -72,6 +80,28 @@ class EngineLoop:
         self._tasks.put(measure)
         return seconds
 
+    def _submit(self, submission: replica_pb2.Submission) -> Ending | None:
+        """A request with a grammar joins the queue once that has compiled, so that no other waits for it."""
+        scheduler, grammar = self.engine.scheduler, submission.adjustments.grammar
+        if not grammar:
+            return scheduler.submit(request_from(submission))
+
+        def join() -> None:
+            if self._compiling.get(submission.id) is not matcher:
+                return
+            del self._compiling[submission.id]
+            ending: Ending | None
+            if error := matcher.exception():
+                ending = Ending(submission.id, Reason.REFUSED, str(error))
+            else:
+                ending = scheduler.submit(request_from(submission, matcher.result()))
+            self._send(Output(endings=[ending] if ending else []))
+
+        matcher = self._compiler.submit(self.grammars.compile, grammar, submission.generated)
+        self._compiling[submission.id] = matcher
+        matcher.add_done_callback(lambda _: self._tasks.put(join))
+        return None
+
     def _send(self, output: Output) -> None:
-        if self._outbox and (output.tokens or output.endings or output.cached_tokens):
+        if self._outbox and (output.step_tokens or output.endings):
             self._outbox.put(output)

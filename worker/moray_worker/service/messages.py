@@ -1,11 +1,13 @@
 """Translates between the replica protocol and the engine's own types."""
 
+from typing import Any
+
 import torch
 
 from moray_protos import replica_pb2
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.pools import PAGE_TOKENS
-from moray_worker.scheduling.request import Output, Reason, Request, Sampling
+from moray_worker.scheduling.request import Adjustments, Output, Reason, Request, Sampling
 
 _REASONS = {
     Reason.STOP: replica_pb2.Ending.STOP,
@@ -15,7 +17,8 @@ _REASONS = {
 }
 
 
-def request_from(submission: replica_pb2.Submission) -> Request:
+def request_from(submission: replica_pb2.Submission, matcher: Any = None) -> Request:
+    """`matcher` is the submission's grammar, compiled."""
     sampling = submission.sampling
     return Request(
         id=submission.id,
@@ -24,6 +27,10 @@ def request_from(submission: replica_pb2.Submission) -> Request:
         generated=submission.generated[:],
         max_tokens=submission.max_tokens,
         stop_token_ids=submission.stop_token_ids[:],
+        adjustments=_adjustments(submission.adjustments, matcher)
+        if submission.HasField("adjustments")
+        else None,
+        prompt_logprobs=submission.prompt_logprobs if submission.HasField("prompt_logprobs") else None,
         cache_salt=submission.cache_salt,
         skip_prefix_cache=submission.skip_prefix_cache,
         snapshot_positions=submission.snapshot_positions[:],
@@ -38,10 +45,22 @@ def request_from(submission: replica_pb2.Submission) -> Request:
     )
 
 
+def _adjustments(given: replica_pb2.Adjustments, matcher: Any) -> Adjustments:
+    penalties = given.repetition_penalty, given.frequency_penalty, given.presence_penalty
+    return Adjustments(dict(given.logit_bias), *penalties, given.min_tokens, matcher)
+
+
 def update_from(output: Output) -> replica_pb2.Update:
     update = replica_pb2.Update(ids=output.ids, tokens=output.tokens, cached_tokens=output.cached_tokens)
     for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():
         update.logprobs.add(index=index, logprob=logprob, top_tokens=top_tokens, top_logprobs=top_logprobs)
+    for request_id, position, entries in output.prompt_logprobs:
+        scored = update.prompt_logprobs.add(id=request_id, position=position)
+        for logprob, top_tokens, top_logprobs in entries:
+            scored.entries.add(logprob=logprob, top_tokens=top_tokens, top_logprobs=top_logprobs)
+    if output.queued_seconds:
+        update.queued_seconds.update(output.queued_seconds)
+    update.step_tokens = output.step_tokens
     for ending in output.endings:
         update.endings.add(id=ending.id, reason=_REASONS[ending.reason], message=ending.message)
     return update

@@ -56,6 +56,12 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
             self._loop.switch_to(None)
             self._streaming.release()
 
+    def LoadTokenizer(
+        self, request: replica_pb2.Tokenizer, context: grpc.ServicerContext
+    ) -> replica_pb2.TokenizerLoaded:
+        self._loop.grammars.load_tokenizer(request.definition, request.eos_token_ids)
+        return replica_pb2.TokenizerLoaded()
+
     def TimeDecode(
         self, request: replica_pb2.TimeDecodeRequest, context: grpc.ServicerContext
     ) -> replica_pb2.TimeDecodeResponse:

@@ -1,9 +1,10 @@
 """JSON bodies, errors and server-sent events, as OpenAI's clients expect them."""
 
 import json
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing
-from typing import Any, NoReturn
+from typing import Any
 
 from aiohttp import web
 
@@ -32,15 +33,16 @@ _STREAM_HEADERS = {
 }
 
 # ASCII only, since some clients end a line at U+2028 or U+0085 as well.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+to_json = _ENCODER.encode
 
 
-async def read_body(call: web.Request) -> dict[str, Any]:
+async def read_body(call: web.Request, keep_null: Collection[str] = ()) -> dict[str, Any]:
     """The call's JSON object. A null counts as absent."""
     if (call.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, call.content_length or 0)
     try:
-        body = json.loads(await call.read(), parse_constant=_refuse_constant)
+        body = json.loads(await call.read(), parse_constant=_finite, parse_float=_finite)
     except (ValueError, web.RequestPayloadError) as error:
         raise InvalidRequest("body", f"is not valid JSON: {error}") from None
     except RecursionError:
@@ -48,15 +50,19 @@ async def read_body(call: web.Request) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise InvalidRequest("body", "must be a JSON object")
     check_nesting("body", body)
-    return {name: value for name, value in body.items() if value is not None}
+    return {name: value for name, value in body.items() if value is not None or name in keep_null}
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
 
 
-def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=to_json(value).encode(), status=status, content_type="application/json")
+def json_response(value: Any, status: int = 200, in_pieces: bool = False) -> web.Response:
+    """`in_pieces` is slower, but lets other threads run meanwhile."""
+    text = "".join(_ENCODER.iterencode(value)) if in_pieces else to_json(value)
+    return web.Response(body=text.encode(), status=status, content_type="application/json")
 
 
 def error_object(status: int, message: str, param: str | None = None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Conversations going in, and reasoning and tool calls coming out."""

@@ -1,0 +1,126 @@
+"""Builds a response object from a reply's chunks, and the events that tell a stream's reader of it."""
+
+import secrets
+from typing import Any
+
+from moray_coordinator.reply import Reply
+from moray_coordinator.requests import Chunk
+
+Item = dict[str, Any]
+
+# By item type: the prefix of its id, and the name of its text in parts and events.
+_KINDS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "message": ("msg", "output_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
+
+
+class ResponseBuilder:
+    def __init__(self, heading: dict[str, Any]) -> None:
+        self._response = heading | {"status": "in_progress", "error": None, "incomplete_details": None}
+        self._done: list[Item] = []
+        self._open: Item | None = None
+        self._pieces: list[str] = []
+        self._events: list[dict[str, Any]] = []
+        self._event_count = 0
+        self._emit("created", response=self.response())
+        self._emit("in_progress", response=self.response())
+
+    def response(self) -> dict[str, Any]:
+        return self._response | {"output": list(self._done)}
+
+    def take_events(self) -> list[dict[str, Any]]:
+        events, self._events = self._events, []
+        return events
+
+    def add(self, chunk: Chunk, reply: Reply) -> None:
+        # What carries on the open call comes before any text that followed the call.
+        calls = list(chunk.tool_calls)
+        if calls and not calls[0].id:
+            self._extend(calls.pop(0).arguments)
+        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
+            if text:
+                if not self._open or self._open["type"] != kind:
+                    self._begin(kind)
+                self._extend(text)
+        for call in calls:
+            self._begin("function_call", call_id=call.id, name=call.name)
+            self._extend(call.arguments)
+        if chunk.finish_reason:
+            self._finish(reply, cut_short=chunk.finish_reason == "length")
+
+    def fail(self, message: str) -> None:
+        self._close("incomplete")
+        self._response |= {"status": "failed", "error": {"code": "server_error", "message": message}}
+        self._emit("failed", response=self.response())
+
+    def _finish(self, reply: Reply, cut_short: bool) -> None:
+        status = "incomplete" if cut_short else "completed"
+        self._close(status)
+        if all(item["type"] == "reasoning" for item in self._done):
+            self._begin("message")  # Clients look for one, and some retry until they get it.
+            self._close(status)
+        prompt_tokens = len(reply.request.prompt)
+        self._response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "usage": {
+                "input_tokens": prompt_tokens,
+                "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+                "output_tokens": reply.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+                "total_tokens": prompt_tokens + reply.completion_tokens,
+            },
+        }
+        self._emit(status, response=self.response())
+
+    def _begin(self, kind: str, **call: str) -> None:
+        self._close("completed")
+        empty: dict[str, Item] = {
+            "reasoning": {"summary": [], "content": []},
+            "message": {"role": "assistant", "content": []},
+            "function_call": {**call, "arguments": ""},
+        }
+        item_id = f"{_KINDS[kind][0]}_{secrets.token_hex(12)}"
+        self._open = {"id": item_id, "type": kind, "status": "in_progress"} | empty[kind]
+        self._emit("output_item.added", output_index=len(self._done), item=self._open)
+        if not call:
+            self._emit_within("content_part.added", part=_part(kind, ""))
+
+    def _extend(self, text: str) -> None:
+        if text and self._open:
+            self._pieces.append(text)
+            self._emit_within(f"{_KINDS[self._open['type']][1]}.delta", delta=text)
+
+    def _close(self, status: str) -> None:
+        if self._open is None:
+            return
+        kind, text = self._open["type"], "".join(self._pieces)
+        if kind == "function_call":
+            self._emit_within("function_call_arguments.done", arguments=text, name=self._open["name"])
+            item = self._open | {"status": status, "arguments": text}
+        else:
+            self._emit_within(f"{_KINDS[kind][1]}.done", text=text)
+            self._emit_within("content_part.done", part=_part(kind, text))
+            item = self._open | {"status": status, "content": [_part(kind, text)]}
+        self._emit("output_item.done", output_index=len(self._done), item=item)
+        self._done.append(item)
+        self._open, self._pieces = None, []
+
+    def _emit_within(self, name: str, /, **fields: Any) -> None:
+        assert self._open
+        if self._open["type"] != "function_call":
+            fields["content_index"] = 0
+        if name.startswith("output_text"):
+            fields["logprobs"] = []
+        self._emit(name, item_id=self._open["id"], output_index=len(self._done), **fields)
+
+    def _emit(self, name: str, /, **fields: Any) -> None:
+        self._events.append({"type": f"response.{name}", "sequence_number": self._event_count, **fields})
+        self._event_count += 1
+
+
+def _part(kind: str, text: str) -> Item:
+    part: Item = {"type": _KINDS[kind][1], "text": text}
+    return part | {"annotations": []} if kind == "message" else part
