@@ -36,7 +36,7 @@ def part_names(file: str) -> list[str]:
 
 def read_gguf(file: str) -> Gguf:
     try:
-        return read_gguf_through(lambda part: Path(part).open("rb"), file)  # noqa: SIM115
+        return read_gguf_through(lambda part: Path(part).open("rb"), file)
     except FileNotFoundError as error:
         raise StartupError(
             f"{error.filename} is missing; the model has {len(part_names(file))} parts"
