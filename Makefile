@@ -4,9 +4,10 @@ PROMPT ?= What is a moray eel?
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: run test lint protos install
+.PHONY: run test lint protos install conformance conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -23,6 +24,14 @@ lint: $(INSTALLED)
 
 protos:
 	$(BIN)/python protos/generate.py
+
+conformance: conformance-gguf
+
+conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m pytest -s conformance/llama_cpp $(ARGS)
+
+.conformance/llama.cpp/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.conformance/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
 install: $(INSTALLED)
 
