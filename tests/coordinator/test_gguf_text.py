@@ -57,6 +57,15 @@ def test_falcon_adds_its_first_token_and_stops_at_the_end_of_a_turn(tmp_path):
     assert served(path).tokenizer.encode("the tea", add_special_tokens=True) == ids[1:]
 
 
+def test_the_grammar_library_reads_the_vocabulary_despite_its_padding(tmp_path):
+    from llguidance import LLTokenizer
+
+    source = write_source(tmp_path, "falcon-h1", num_hidden_layers=1, vocab_size=400)
+    definition = open_checkpoint(write_gguf(source, tmp_path / "m.gguf")).tokenizer_definition()
+    ids = served(source).tokenizer.encode("the té", add_special_tokens=False)
+    assert LLTokenizer(definition, n_vocab=400, eos_token=EOS_ID).decode_str(ids) == "the té"
+
+
 def test_a_files_template_is_checked_and_runs_in_the_sandbox(tmp_path):
     source = write_source(tmp_path / "source", "llama", num_hidden_layers=1)
 

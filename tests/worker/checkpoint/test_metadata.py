@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.checkpoint.metadata import inspect_checkpoint, open_checkpoint
 from moray_worker.errors import StartupError
 from moray_worker.models.loading import plan_ranks
 from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, write_checkpoint
@@ -17,9 +17,10 @@ def change_config(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def test_importing_loads_no_torch():
-    code = "import sys, moray_worker.checkpoint.metadata; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_opening_a_checkpoint_loads_no_torch(tmp_path):
+    code = "import sys, moray_worker.checkpoint.metadata as m; m.open_checkpoint(sys.argv[1]); "
+    code += "sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, write_checkpoint(tmp_path, "llama")], check=True)
 
 
 def test_real_stop_ids_and_quantisation():
@@ -105,11 +106,20 @@ def test_a_missing_or_unreadable_folder_is_named(tmp_path):
         open_checkpoint(tmp_path)
 
 
-def test_bin_weights_are_refused(tmp_path):
-    folder = write_checkpoint(tmp_path, "llama")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartupError, match=r"\.bin"):
-        open_checkpoint(folder)
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.rename(file.with_name("pytorch_model.bin")), r"\.bin weights"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "cut short"),
+        (lambda file: file.write_bytes((2**26).to_bytes(8, "little") + file.read_bytes()[8:]), "cut short"),
+        (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS pointer"),
+    ],
+)
+def test_bad_weight_files_are_refused_before_any_rank_starts(tmp_path, damage, message):
+    damage(write_checkpoint(tmp_path, "llama") / "model.safetensors")
+    inspect_checkpoint(str(tmp_path), "dummy", None)
+    with pytest.raises(StartupError, match=message):
+        inspect_checkpoint(str(tmp_path), "auto", None)
 
 
 def test_an_index_cannot_name_a_file_elsewhere(tmp_path):

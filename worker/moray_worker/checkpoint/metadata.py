@@ -10,6 +10,7 @@ from moray_worker.checkpoint.gguf.files import Gguf, read_gguf
 from moray_worker.checkpoint.gguf.hub import open_hub_gguf
 from moray_worker.checkpoint.gguf.tokenizer import tokenizer_definition
 from moray_worker.checkpoint.gguf.translation import config_of, generation_config_of
+from moray_worker.checkpoint.mapping import map_safetensors
 from moray_worker.checkpoint.quantization import Quantization, gguf_quantization, read_quantization
 from moray_worker.errors import StartupError
 from moray_worker.layers.spec import ModelSpec
@@ -87,8 +88,16 @@ def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
         if not is_local:
             # A snapshot's folder is named for its commit, so the weights come from the same one.
             download(str(model), _weight_file_names(folder), commit=folder.name)
-        weight_files(folder)
+        for file in weight_files(folder):
+            map_safetensors(file, "numpy")
     return checkpoint
+
+
+def inspect_checkpoint(model: str, load_format: str, quantization: str | None) -> Checkpoint:
+    """Refuse all that can be refused at once: weight files are checked if they are here, and not fetched."""
+    is_local = Path(model).expanduser().exists()
+    checkpoint = open_checkpoint(model, weights=is_local and load_format != "dummy")
+    return checkpoint.under_flags(load_format, quantization)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moray_worker.checkpoint.mapping import map_safetensors
 from moray_worker.checkpoint.source import Read, Source, refuse_tensors, without_ones
 from moray_worker.errors import StartupError
 
@@ -33,7 +33,7 @@ class SafetensorsSource(Source):
         self._touched_bytes = 0
         self._entries: dict[str, _Entry] = {}
         for file in files:
-            content = _map(file)
+            content = map_safetensors(file)
             for name in content.keys():  # noqa: SIM118 (it is no dict)
                 if name in self._entries:
                     raise StartupError(f"tensor {name} is in both {self._entries[name].file} and {file}")
@@ -77,19 +77,7 @@ class SafetensorsSource(Source):
             self._touched_bytes = 0
         file = self._entries[name].file
         if file not in self._mapped:
-            self._mapped[file] = _map(file)
+            self._mapped[file] = map_safetensors(file)
         view: Tensor = self._mapped[file].get_tensor(name)
         self._touched_bytes += view.nbytes
         return view
-
-
-def _map(file: Path) -> Any:
-    try:
-        with file.open("rb") as content:
-            if content.read(23) == b"version https://git-lfs":
-                raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise StartupError(f"{file} is cut short or damaged: {error}") from None
-    except (OSError, RuntimeError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from None

@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+from moray_worker.checkpoint.mapping import refuse_lfs_pointer
 from moray_worker.errors import StartupError
 
 MAGIC = b"GGUF"
@@ -65,8 +66,7 @@ def read_header(stream: IO[bytes], file: str) -> Header:
     """Every tensor of the result lies within the file, and has a type that Moray loads."""
     cursor = _Cursor(stream, file)
     start = cursor.take(min(cursor.size, 24))
-    if start.startswith(b"version https://git-lfs"):
-        raise StartupError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    refuse_lfs_pointer(start, file)
     if not MAGIC.startswith(start[:4]):
         raise StartupError(f"{file} is not a GGUF file; for safetensors, name the folder with config.json")
     cursor.position = len(MAGIC)

@@ -19,7 +19,7 @@ def open_hub_gguf(model: str, *, weights: bool) -> tuple[Gguf, Path | None]:
     repository, _, tag = model.partition(":")
     with hub_errors(repository):
         try:
-            info = HfApi().model_info(repository, timeout=20)
+            info = HfApi().model_info(repository, timeout=10)
         except (errors.HFValidationError, errors.RepositoryNotFoundError):
             raise
         except Exception:  # Offline, or the Hub cannot be reached. Its transports share no base class.
