@@ -1,10 +1,12 @@
 """Clients for `moray.v1.Inference`. Every call raises `MorayError` when it fails."""
 
 from collections.abc import AsyncGenerator, Generator, Iterable
+from pathlib import Path
 from typing import Self, Unpack
 
 import grpc
 
+from moray._channel import open_channel, with_key
 from moray._messages import (
     Completion,
     ModelInfo,
@@ -23,23 +25,23 @@ from moray_protos.inference_pb2_grpc import InferenceStub
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-def channel_options(address: str) -> list[tuple[str, int]]:
-    is_local = address.startswith(("127.", "localhost:", "[::1]:"))
-    return [
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_http_proxy", int(not is_local)),
-        # Notices a server that has vanished in the middle of a call.
-        ("grpc.keepalive_time_ms", 30_000),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
 class Client:
-    """Safe to share between threads. `timeout` is in seconds, for each whole call."""
+    """Safe to share between threads. `timeout` is in seconds, for each whole call.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, options=channel_options(address))
-        self._stub = InferenceStub(self._channel)
+    `api_key` defaults to MORAY_API_KEY. An address that begins `grpcs://` is reached over TLS, and its
+    certificate is checked against `ca_file`, SSL_CERT_FILE, or else the public authorities.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        self._channel = open_channel(grpc, address, ca_file)
+        self._stub = InferenceStub(with_key(self._channel, api_key))
         self._timeout = timeout
 
     def generate(
@@ -90,9 +92,16 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._channel = grpc.aio.insecure_channel(address, options=channel_options(address))
-        self._stub = InferenceStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        self._channel = open_channel(grpc.aio, address, ca_file)
+        self._stub = InferenceStub(with_key(self._channel, api_key))
         self._timeout = timeout
 
     async def generate(

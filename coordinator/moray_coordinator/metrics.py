@@ -48,6 +48,8 @@ _MEANINGS = {
         "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
         "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
         "moray:request_failures": "Calls that failed, by cause.",
+        "moray:replica_losses": "Replicas that died or hung.",
+        "moray:requests_moved": "Requests that left a lost or drained replica, to resume on another.",
     },
     "gauge": {
         "vllm:num_requests_running": "Requests in the engine's steps.",
@@ -55,6 +57,7 @@ _MEANINGS = {
         "vllm:kv_cache_usage_perc": "The KV cache's share in use, from 0 to 1.",
         "vllm:cache_config_info": "The KV cache's size.",
         "moray:replicas_ready": "Replicas that can serve.",
+        "moray:requests_held": "Requests waiting for a replica.",
         "moray:state_slots": "State slots in all.",
         "moray:state_slots_used": "State slots that requests hold.",
         "moray:prefix_snapshots": "State snapshots that the prefix cache holds.",
@@ -154,11 +157,14 @@ class Metrics:
         for name, histogram in self.histograms.items():
             yield f"vllm:{name}", histogram, {}
         yield "moray:replicas_ready", len(self._pool.links), {}
+        yield "moray:replica_losses", self._pool.lost_replicas, {}
+        yield "moray:requests_moved", self._pool.moved_requests, {}
+        yield "moray:requests_held", len(self._pool.held), {}
         yield "moray:build_info", 1, {"version": __version__}
 
     def _replica_series(self) -> Iterator[Series]:
-        for index, link in enumerate(self._pool.links):
-            beat, engine = link.watchdog.heartbeat, {"engine": str(index)}
+        for link in self._pool.links:
+            beat, engine = link.watchdog.heartbeat, {"engine": str(link.number)}
             pages = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(beat.total_pages)}
             yield "vllm:num_requests_running", beat.running, engine
             yield "vllm:num_requests_waiting", beat.waiting, engine

@@ -1,27 +1,32 @@
 """Puts a whole server together, and takes it apart. There is no other launch path."""
 
 import asyncio
+import functools
 import gc
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 
-from moray_coordinator.cluster.private_ray import private_ray
+from moray_coordinator.cluster.connection import existing_ray, private_ray
+from moray_coordinator.cluster.progress import StartupProgress
 from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.frontends.access import Access
 from moray_coordinator.frontends.grpc_server import serve_grpc
 from moray_coordinator.frontends.http_server import serve_http
 from moray_coordinator.model import load_served_model
-from moray_coordinator.replicas.link import ReplicaLink
+from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
-from moray_coordinator.replicas.watchdog import Watchdog
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
+from moray_worker.checkpoint.metadata import open_checkpoint
 from moray_worker.errors import StartupError
 
 log = structlog.get_logger()
+
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,18 +38,21 @@ class Server:
 
 @asynccontextmanager
 async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
-    """Yields once requests can be served. What is quick to refuse is checked before what is slow."""
+    """Yields once requests can be served, and drains when left. What is quick to refuse is checked first."""
     started = time.monotonic()
+    access = Access.from_settings(settings)
     for note in settings.notes:
         log.info(note)
     checkpoint = await asyncio.to_thread(open_checkpoint, settings.model, weights=False)
     model = await asyncio.to_thread(load_served_model, settings.model, checkpoint, settings)
-    coordinator = Coordinator(model, ReplicaPool(settings.max_concurrent_requests))
+    pool = ReplicaPool(settings.max_concurrent_requests, settings.failover_timeout_seconds)
+    coordinator, fleet = Coordinator(model, pool), Fleet(pool, settings)
     async with AsyncExitStack() as stack:
-        address, url = await _listen(stack, coordinator, settings)
-        log.info("starting", model=settings.model, ranks=settings.tensor_parallel_size)
-        await stack.enter_async_context(private_ray(settings.tensor_parallel_size))
-        await stack.enter_async_context(_replica(settings, checkpoint, coordinator.pool))
+        address, url = await _listen(stack, coordinator, settings, access, fleet)
+        log.info("starting", model=settings.model, replicas=fleet.wanted, ranks=settings.tensor_parallel_size)
+        await _start_replicas(stack, settings, fleet)
+        stack.push_async_callback(pool.drain, settings.shutdown_timeout)
+        await _wait_for_replicas(fleet, pool)
         _note_unused_kernel_choices(settings, coordinator.pool.info.device)
         gc.freeze()  # Each full collection would otherwise walk all of Ray while streams wait.
         log.info("serving", http=url, grpc=address, start_seconds=round(time.monotonic() - started, 1))
@@ -52,16 +60,16 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
 
 
 async def _listen(
-    stack: AsyncExitStack, coordinator: Coordinator, settings: ServerSettings
+    stack: AsyncExitStack, coordinator: Coordinator, settings: ServerSettings, access: Access, fleet: Fleet
 ) -> tuple[str, str]:
     """The gRPC address, and the HTTP URL if there is one."""
 
     async def grpc_on(port: int) -> str:
-        return await stack.enter_async_context(serve_grpc(coordinator, settings.host, port))
+        return await stack.enter_async_context(serve_grpc(coordinator, settings.host, port, access, fleet))
 
     if settings.grpc:
         return await grpc_on(settings.port), ""
-    url = await stack.enter_async_context(serve_http(coordinator, settings.host, settings.port))
+    url = await stack.enter_async_context(serve_http(coordinator, settings.host, settings.port, access))
     try:
         return await grpc_on(settings.grpc_port), url
     except StartupError:
@@ -78,31 +86,31 @@ def _note_unused_kernel_choices(settings: ServerSettings, device: str) -> None:
             log.info(f"{flag_of(name)} is unused: it chooses a GPU kernel, and the model runs on CPU")
 
 
-@asynccontextmanager
-async def _replica(
-    settings: ServerSettings, checkpoint: Checkpoint, pool: ReplicaPool
-) -> AsyncIterator[None]:
+async def _start_replicas(stack: AsyncExitStack, settings: ServerSettings, fleet: Fleet) -> None:
+    ray = existing_ray(settings.ray_address) if settings.ray_address else private_ray(settings.ranks)
+    await stack.enter_async_context(ray)
     from moray_coordinator.cluster.placement import choose_device, placed_replica  # It imports Ray.
 
-    device = choose_device(settings)
-    if settings.load_format != "dummy":
-        checkpoint = await asyncio.to_thread(open_checkpoint, settings.model)
+    device = await choose_device(settings)
+    location = await asyncio.to_thread(_location_for_ranks, settings)
+    stack.push_async_callback(fleet.stop)
+    fleet.start(functools.partial(placed_replica, settings, location, device))
 
-    async def live() -> None:
-        # A lost replica is taken down whole, which frees the memory of the ranks that survived.
-        async with placed_replica(settings, checkpoint.folder, device) as address:
-            watchdog = Watchdog(settings.rank_timeout_seconds, settings.step_timeout_seconds)
-            await pool.serve_on(await ReplicaLink.connect(address, watchdog))
 
-    life = asyncio.create_task(live())
-    ready = asyncio.create_task(pool.wait_until(ready=True))
-    try:
-        await asyncio.wait([life, ready], return_when=asyncio.FIRST_COMPLETED)
-        if life.done():
-            life.result()
-        yield
-    finally:
-        ready.cancel()
-        life.cancel()
-        with suppress(asyncio.CancelledError):
-            await life
+def _location_for_ranks(settings: ServerSettings) -> str:
+    if settings.ray_address and not Path(settings.model).expanduser().exists():
+        return settings.model  # Each node fetches it into its own cache.
+    return open_checkpoint(settings.model, weights=settings.load_format != "dummy").location
+
+
+async def _wait_for_replicas(fleet: Fleet, pool: ReplicaPool) -> None:
+    """Until one is ready, and each of the others is ready too, waits for resources or has been lost."""
+    with StartupProgress() as progress:
+        while fleet.failure is None:
+            starting = [each for each in fleet.replicas if each.state == "starting" and not each.restarts]
+            if starting:
+                progress.show(starting[0].detail, starting[0].fraction)
+            elif pool.ready:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+    raise fleet.failure

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from moray_coordinator.vllm_flags import IDLE_FLAGS, from_vllm
@@ -17,6 +17,8 @@ from moray_worker.settings import EngineSettings
 Names = Annotated[
     list[str], NoDecode, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 ]
+
+MAX_REPLICAS = 256
 
 
 class ServerSettings(BaseSettings, EngineSettings):
@@ -57,6 +59,35 @@ class ServerSettings(BaseSettings, EngineSettings):
         description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that have none.")
+    data_parallel_size: int = Field(
+        default=1, ge=1, le=MAX_REPLICAS, description="Replicas of the model. `moray scale` changes it."
+    )
+    ray_address: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Run on this Ray cluster: its head's `HOST:PORT`, or `auto`. Default: a private Ray.",
+    )
+    api_key: SecretStr | None = Field(
+        default=None,
+        description="The key that HTTP and gRPC calls must carry. Clients send the same setting.",
+    )
+    admin_key: SecretStr | None = Field(
+        default=None, description="The key that `moray scale` needs. Without one, scaling is off."
+    )
+    ssl_certfile: Path | None = Field(
+        default=None, description="A PEM certificate chain. With it, both ports speak only TLS."
+    )
+    ssl_keyfile: Path | None = Field(
+        default=None, description="The certificate's PEM key, unless it is in the same file."
+    )
+    shutdown_timeout: float = Field(
+        default=30,
+        ge=0,
+        description="Seconds that open requests get when the server or a replica is drained.",
+    )
+    failover_timeout_seconds: float = Field(
+        default=300, ge=0, description="How long a request waits while every replica is restarting."
+    )
     max_concurrent_requests: int = Field(
         default=16384, ge=1, description="Most requests running and waiting together. More are refused."
     )
@@ -74,6 +105,10 @@ class ServerSettings(BaseSettings, EngineSettings):
     share_one_gpu: bool = False
     # What the log says of vLLM's flags.
     notes: list[str] = []
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
 
     def for_engine(self, **resolved: Any) -> EngineSettings:
         return EngineSettings(**self.model_dump(include=set(EngineSettings.model_fields)) | resolved)
@@ -99,6 +134,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Serve
         source = f"MORAY_{name.upper()}"
     else:
         source = f"{name} in {config}"
+    if name.endswith("_key"):  # Its value must stay out of the log.
+        raise StartupError(f"{source} must be text")
     raise StartupError(f"{source} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}")
 
 

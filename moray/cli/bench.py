@@ -2,13 +2,15 @@ import argparse
 import asyncio
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
 
 from moray import AsyncClient, ModelInfo
-from moray._client import channel_options
-from moray.bench.load import measure_row
+from moray._channel import open_channel, with_key
+from moray.bench.load import Figures, measure_requests, measure_row
 from moray.bench.report import Report
 from moray.bench.reuse import REUSE_ROWS
 from moray.bench.rows import NAMED_ROWS, PROMPT_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
@@ -24,9 +26,10 @@ from moray_worker.errors import StartupError
 if TYPE_CHECKING:
     from moray_coordinator.server import Server
 
-HELP = "Measure throughput and latency through the coordinator, over gRPC."
+HELP = "Measure throughput and latency through the coordinator."
 
 _MOST_REQUESTS = 2**14
+_DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [_count(part) for part in text.split(",")],
         metavar="N[,N]",
         help="Instead, time 50 decode steps on synthetic caches that hold N tokens a request.",
+    )
+    parser.add_argument("--temperature", type=float, default=0, metavar="T", help="Default: 0, greedy.")
+    parser.add_argument("--top-p", type=float, default=1, metavar="P", help="Default: 1.")
+    parser.add_argument(
+        "--protocol", choices=["grpc", "http"], default="grpc", help="http sends streamed chat completions."
+    )
+    parser.add_argument(
+        "--url", default=_DEFAULT_URL, help=f"The HTTP side of --server. Default: {_DEFAULT_URL}."
     )
     parser.add_argument("--json", action="store_true", help="Print an object a line instead of a table.")
     parser.add_argument("--commit", help="The commit to report. Default: the checkout's, if there is one.")
@@ -79,7 +90,7 @@ async def run(arguments: argparse.Namespace) -> None:
         if arguments.at_context:
             await _time_decode(server, rows, arguments)
         else:
-            await _drive_from_child(server.grpc_address, rows, arguments)
+            await _drive_from_child(server, rows, arguments)
 
 
 def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
@@ -88,16 +99,22 @@ def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
         if refused := [name for name in arguments.rows or [] if name in (*PROMPT_ROWS, *REUSE_ROWS)]:
             raise StartupError(f"--at-context times decode steps, so it cannot run the {refused[0]} row")
         names = [name for name in names if name not in PROMPT_ROWS]
-    return make_rows(names, arguments.input_len, arguments.output_len)
+    own_workload = (
+        "--at-context" if arguments.at_context else next((name for name in names if name in REUSE_ROWS), None)
+    )
+    if own_workload and (arguments.protocol, arguments.temperature, arguments.top_p) != ("grpc", 0, 1):
+        raise StartupError(f"{own_workload} cannot go with --protocol, --temperature or --top-p")
+    rows = make_rows(names, arguments.input_len, arguments.output_len)
+    return [replace(row, temperature=arguments.temperature, top_p=arguments.top_p) for row in rows]
 
 
-async def _model_info(address: str) -> ModelInfo:
-    async with AsyncClient(address) as client:
+async def _model_info(address: str, api_key: str | None = None) -> ModelInfo:
+    async with AsyncClient(address, api_key=api_key) as client:
         return await client.model_info()
 
 
 async def _drive(address: str, arguments: argparse.Namespace) -> None:
-    info = await _model_info(address)
+    info = await _model_info(address, arguments.api_key)
     rows = _chosen_rows(arguments, info.model_type)
     for row in rows:
         if row.input_len + row.output_len > info.max_model_len:
@@ -106,19 +123,35 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
                 f"and the server allows {info.max_model_len}"
             )
     report = Report(info, arguments.commit, arguments.json)
-    async with grpc.aio.insecure_channel(address, options=channel_options(address)) as channel:
-        await measure_row(
-            channel, Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)), info.vocab_size
-        )
+    async with open_channel(grpc.aio, address) as bare_channel:
+        channel = with_key(bare_channel, arguments.api_key)
+
+        async def measure(row: Row) -> Figures:
+            if arguments.protocol == "http":
+                return await _measure_over_http(arguments.url, row)
+            return await REUSE_ROWS.get(row.name, measure_row)(channel, row, info.vocab_size)
+
+        await measure(Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)))
         for row in rows:
-            figures = await REUSE_ROWS.get(row.name, measure_row)(channel, row, info.vocab_size)
+            figures = await measure(row)
             report.add(row, {"input_len": row.input_len, "output_len": row.output_len, **figures})
 
 
-async def _drive_from_child(address: str, rows: list[Row], arguments: argparse.Namespace) -> None:
+async def _measure_over_http(url: str, row: Row) -> Figures:
+    from moray.bench.http_load import chat_requests, open_session
+
+    if not url.startswith(("http://", "https://")):
+        raise StartupError(f"--url is {url!r}, and must begin with http:// or https://")
+    async with open_session(url.rstrip("/").removesuffix("/v1")) as session:
+        return await measure_requests(row, partial(chat_requests, session, row))
+
+
+async def _drive_from_child(server: "Server", rows: list[Row], arguments: argparse.Namespace) -> None:
     """The client gets a process of its own, so that it takes no time from the coordinator."""
-    flags = [f"--server={address}", f"--rows={','.join(row.name for row in rows)}"]
+    flags = [f"--server={server.grpc_address}", f"--rows={','.join(row.name for row in rows)}"]
     flags += [f"--input-len={arguments.input_len}", f"--output-len={arguments.output_len}"]
+    flags += [f"--protocol={arguments.protocol}", f"--url={server.http_url}"]
+    flags += [f"--temperature={arguments.temperature}", f"--top-p={arguments.top_p}"]
     flags += ["--json"] if arguments.json else []
     flags += [f"--commit={arguments.commit}"] if arguments.commit else []
     child = await asyncio.create_subprocess_exec(sys.executable, "-m", "moray", "bench", *flags)
@@ -132,7 +165,7 @@ async def _drive_from_child(address: str, rows: list[Row], arguments: argparse.N
 
 async def _time_decode(server: "Server", rows: list[Row], arguments: argparse.Namespace) -> None:
     report = Report(await _model_info(server.grpc_address), arguments.commit, arguments.json)
-    [link] = server.coordinator.pool.links
+    link = server.coordinator.pool.links[0]
     for row in rows:
         for context in arguments.at_context:
             timing = await link.time_decode(row.concurrency, context)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from moray import MorayError, __version__
-from moray.cli import bench, chat, generate, kernels, plan, serve, verify
+from moray.cli import bench, chat, generate, kernels, node, plan, scale, serve, status, verify
 from moray.cli.environment import load_environment
 from moray_coordinator.errors import RequestError
 from moray_worker.errors import StartupError
@@ -22,6 +22,9 @@ _COMMANDS = {
     "serve": serve,
     "generate": generate,
     "chat": chat,
+    "status": status,
+    "scale": scale,
+    "node": node,
     "bench": bench,
     "plan": plan,
     "verify": verify,

@@ -16,7 +16,7 @@ from moray_worker.logs import configure_logging
 if TYPE_CHECKING:
     from moray_coordinator.server import Server
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 
 
 def add_server_flags(parser: argparse.ArgumentParser, *, positional_model: bool) -> None:
@@ -84,7 +84,8 @@ def running_server_address(arguments: argparse.Namespace) -> str | None:
         _given_flags(arguments).get("model") or arguments.config or os.environ.get("MORAY_MODEL")
     ):
         return None
-    if unused := [*_given_flags(arguments), *(["config"] if arguments.config else [])]:
+    given = [name for name in _given_flags(arguments) if name != "api_key"]
+    if unused := [*given, *(["config"] if arguments.config else [])]:
         if arguments.server:
             raise StartupError(f"{flag_of(unused[0])} is for starting a server, and cannot go with --server")
         raise StartupError(f"{flag_of(unused[0])} is for starting a server, so name a model too")
@@ -96,6 +97,7 @@ async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
     """A server for this command alone, which never collides with the one that `moray serve` runs."""
     from moray_coordinator.server import running_server
 
-    private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grpc": False}
+    private: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grpc": False}
+    private |= {"api_key": None, "ssl_certfile": None, "ssl_keyfile": None, "shutdown_timeout": 0}
     async with running_server(settings.model_copy(update=private)) as server:
         yield server

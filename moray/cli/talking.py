@@ -49,7 +49,7 @@ async def connected_client(arguments: argparse.Namespace) -> AsyncIterator[Async
         address = running_server_address(arguments)
         if address is None:
             address = (await stack.enter_async_context(own_server(settings_from(arguments)))).grpc_address
-        yield await stack.enter_async_context(AsyncClient(address))
+        yield await stack.enter_async_context(AsyncClient(address, api_key=arguments.api_key))
 
 
 async def print_reply(client: AsyncClient, prompt: Prompt, sampling: Sampling) -> str:

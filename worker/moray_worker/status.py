@@ -1,6 +1,6 @@
 """What a rank tells the process that started it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,7 @@ class Rendezvous:
     host: str
     store_port: int
     plan_port: int
+    secret: str = field(default="", repr=False)  # Rank 0 obeys only those who know it.
 
 
 @dataclass(frozen=True)

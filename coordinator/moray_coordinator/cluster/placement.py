@@ -1,4 +1,4 @@
-"""One replica on Ray: a placement group, and an actor for each rank."""
+"""Starts one replica on Ray: an actor for each rank."""
 
 import asyncio
 import math
@@ -6,17 +6,18 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import structlog
 
-from moray_coordinator.cluster.progress import StartupProgress
-from moray_coordinator.cluster.rank_actor import RankActor
+from moray_coordinator.cluster.reservation import Reservation
+from moray_coordinator.replicas.fleet import RankPlace, Replica
 from moray_coordinator.settings import ServerSettings
 from moray_worker.entry import RankStatus
 from moray_worker.errors import StartupError
+
+log = structlog.get_logger()
 
 Device = Literal["cpu", "cuda"]
 
@@ -24,81 +25,90 @@ Device = Literal["cpu", "cuda"]
 _ANSWER_SECONDS = 180
 _POLL_SECONDS = 0.1
 _LOG_FORWARDING_SECONDS = 1
+# A private Ray has as many CPUs as the first ranks, and must still have room for `moray scale`.
+_PRIVATE_CPU_SHARE = 0.001
 
 
-def choose_device(settings: ServerSettings) -> Device:
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+async def choose_device(settings: ServerSettings) -> Device:
+    if settings.ray_address:  # Its nodes come and go, so a shortage there is waited out.
+        return await _device_of_cluster() if settings.device == "auto" else settings.device
+    gpus = int((await asyncio.to_thread(ray.cluster_resources)).get("GPU", 0))
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
         return "cpu"
-    needed = 1 if settings.share_one_gpu else settings.tensor_parallel_size
+    needed = 1 if settings.share_one_gpu else settings.ranks
     if gpus < needed:
+        asked = f"--tensor-parallel-size {settings.tensor_parallel_size}"
+        if settings.data_parallel_size > 1:
+            asked += f" with --data-parallel-size {settings.data_parallel_size}"
         remedy = "lower it" if gpus else "use --device cpu"
-        raise StartupError(
-            f"too few GPUs: --tensor-parallel-size {settings.tensor_parallel_size} needs {needed}, "
-            f"and this machine has {gpus}; {remedy}"
-        )
+        raise StartupError(f"too few GPUs: {asked} needs {needed}, and this machine has {gpus}; {remedy}")
     return "cuda"
 
 
+async def _device_of_cluster() -> Device:
+    if not (await asyncio.to_thread(ray.cluster_resources)).get("CPU"):
+        log.warning("waiting for a Ray node that offers CPUs")
+    while not (resources := await asyncio.to_thread(ray.cluster_resources)).get("CPU"):
+        await asyncio.sleep(1)
+    return "cuda" if resources.get("GPU") else "cpu"
+
+
 @asynccontextmanager
-async def placed_replica(settings: ServerSettings, folder: Path, device: Device) -> AsyncIterator[str]:
+async def placed_replica(
+    settings: ServerSettings, location: str, device: Device, replica: Replica, secret: str
+) -> AsyncIterator[str]:
     """Starts the ranks, and yields the address of rank 0 once all are ready. Leaving kills them."""
     size = settings.tensor_parallel_size
-    engine = settings.for_engine(model=str(folder), device=device)
+    engine = settings.for_engine(model=location, device=device)
     gpus = 0.0 if device == "cpu" else 1.0
     if settings.share_one_gpu:
-        gpus *= math.floor(100 / size) / 100
-        engine.gpu_memory_utilization /= size
-    group = ray.util.placement_group([{"CPU": 1, "GPU": gpus}] * size, strategy="PACK")
-    actor_class = ray.remote(num_cpus=1, num_gpus=gpus)(RankActor)
-    actors = [
-        actor_class.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(
-            _rank_environment(settings, index),
-            engine,
-            index,
-            log_level=settings.log_level,
-            readable_logs=sys.stderr.isatty(),
-        )
-        for index in range(size)
-    ]
+        gpus *= math.floor(100 / settings.ranks) / 100
+        engine.gpu_memory_utilization /= settings.ranks
+
+    def report_shortage(shortage: str) -> None:
+        if shortage != replica.detail:
+            log.warning("resources are short", replica=replica.number, cause=shortage)
+        replica.report("waiting", shortage)
+
+    reservation = Reservation(size, 1 if settings.ray_address else _PRIVATE_CPU_SHARE, gpus)
     try:
-        yield await _start(actors)
+        await reservation.acquire(report_shortage)
+        replica.report("starting", "starting")
+        for index in range(size):
+            environment = _rank_environment(settings, index)
+            logs = {"log_level": settings.log_level, "readable_logs": sys.stderr.isatty()}
+            await reservation.add_rank(environment, settings.ranks, engine, index, **logs)
+        yield await _start(reservation.actors, replica, secret)
     except StartupError:
         await asyncio.sleep(_LOG_FORWARDING_SECONDS)  # The ranks' last lines may say more.
         raise
     finally:
-        for actor in actors:
-            ray.kill(actor)
-        ray.util.remove_placement_group(group)
+        await reservation.release()
 
 
 def _rank_environment(settings: ServerSettings, index: int) -> dict[str, str]:
-    # Ranks inherit this process's environment through Ray, which changes only these two.
-    threads = min(8, max(1, (os.cpu_count() or 1) // settings.tensor_parallel_size))
-    environment = {
-        "HOME": str(Path.home()),
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-    }
+    """Ranks inherit the rest from their node."""
+    environment = {name: os.environ[name] for name in ("OMP_NUM_THREADS",) if name in os.environ}
     if settings.share_one_gpu:
         # NCCL refuses two ranks on one card unless they seem to be on different hosts.
         environment |= {"NCCL_HOSTID": f"rank{index}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     return environment
 
 
-async def _start(actors: list[Any]) -> str:
-    with StartupProgress() as progress:
-        [rendezvous] = await _call(actors[:1], "open_rendezvous")
-        await _call(actors, "start", rendezvous)
-        while True:
-            statuses: list[RankStatus] = await _call(actors, "status")
-            if error := next((status.error for status in statuses if status.error), None):
-                raise StartupError(error)
-            starting = [status for status in statuses if not status.ready]
-            if not starting:
-                assert statuses[0].address is not None
-                return statuses[0].address
-            progress.show(starting[0].phase, starting[0].fraction)
-            await asyncio.sleep(_POLL_SECONDS)
+async def _start(actors: list[Any], replica: Replica, secret: str) -> str:
+    replica.ranks = [RankPlace(*place) for place in await _call(actors, "place")]
+    [rendezvous] = await _call(actors[:1], "open_rendezvous", secret)
+    await _call(actors, "start", rendezvous)
+    while True:
+        statuses: list[RankStatus] = await _call(actors, "status")
+        if error := next((status.error for status in statuses if status.error), None):
+            raise StartupError(error)
+        starting = [status for status in statuses if not status.ready]
+        if not starting:
+            assert statuses[0].address is not None
+            return statuses[0].address
+        replica.report("starting", starting[0].phase, starting[0].fraction)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _call(actors: list[Any], method: str, *arguments: Any) -> list[Any]:

@@ -11,9 +11,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.frontends.access import OPEN, Access, Tls
+from moray_coordinator.frontends.cluster_service import ClusterService
 from moray_coordinator.frontends.inference_service import InferenceService
+from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
-from moray_protos import inference_pb2, inference_pb2_grpc
+from moray_protos import cluster_pb2, cluster_pb2_grpc, inference_pb2, inference_pb2_grpc
 from moray_worker.errors import StartupError
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -37,15 +40,22 @@ _OPTIONS = [
 
 
 @asynccontextmanager
-async def serve_grpc(coordinator: Coordinator, host: str, port: int) -> AsyncIterator[str]:
-    """Yields the address. Health is SERVING while the pool has a replica."""
-    server = grpc.aio.server(options=_OPTIONS)
+async def serve_grpc(
+    coordinator: Coordinator, host: str, port: int, access: Access = OPEN, fleet: Fleet | None = None
+) -> AsyncIterator[str]:
+    """Yields the address. Health is SERVING while the pool is ready, and always for the name `liveness`."""
+    server = grpc.aio.server(options=_OPTIONS, interceptors=access.grpc_guards())
     health_service = health.aio.HealthServicer()
+    await health_service.set("liveness", health_pb2.HealthCheckResponse.SERVING)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(coordinator), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [SERVICE_NAME, *_add_vllm_engine(coordinator, server)]
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    address = _listen(server, host, port)
+    others = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+    if fleet:
+        cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(coordinator, fleet, access), server)
+        others.append(cluster_pb2.DESCRIPTOR.services_by_name["Cluster"].full_name)
+    reflection.enable_server_reflection([*names, *others], server)
+    address = _listen(server, host, port, access.tls)
     reporting = asyncio.create_task(_report_health(health_service, coordinator.pool, names))
     try:
         await server.start()
@@ -66,13 +76,15 @@ def _add_vllm_engine(coordinator: Coordinator, server: grpc.aio.Server) -> list[
     return [vllm_engine.SERVICE_NAME]
 
 
-def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
+def _listen(server: grpc.aio.Server, host: str, port: int, tls: Tls | None) -> str:
     bare_host = host.strip("[]")
     is_ipv6 = ":" in bare_host
     host = f"[{bare_host}]" if is_ipv6 else host
     try:
         # gRPC's own error does not say why, so try a plain socket first.
         socket.create_server((bare_host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET).close()
+        if tls:
+            return f"grpcs://{host}:{server.add_secure_port(f'{host}:{port}', tls.for_grpc)}"
         return f"{host}:{server.add_insecure_port(f'{host}:{port}')}"
     except (OSError, RuntimeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
@@ -82,7 +94,7 @@ def _listen(server: grpc.aio.Server, host: str, port: int) -> str:
 async def _report_health(service: health.aio.HealthServicer, pool: ReplicaPool, names: list[str]) -> None:
     statuses = health_pb2.HealthCheckResponse
     while True:
-        ready = bool(pool.links)
+        ready = pool.ready
         for name in (health.OVERALL_HEALTH, *names):
             await service.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
         await pool.wait_until(ready=not ready)

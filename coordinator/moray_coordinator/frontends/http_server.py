@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
+from moray_coordinator.frontends.access import OPEN, Access
 from moray_coordinator.frontends.openai import chat, completions, responses, service
 from moray_coordinator.frontends.openai.wire import (
     COORDINATOR,
@@ -27,10 +28,14 @@ _KEEPALIVE_SECONDS = 3660
 
 
 @asynccontextmanager
-async def serve_http(coordinator: Coordinator, host: str, port: int) -> AsyncIterator[str]:
+async def serve_http(
+    coordinator: Coordinator, host: str, port: int, access: Access = OPEN
+) -> AsyncIterator[str]:
     """Yields the base URL."""
     _raise_open_file_limit()
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
+    app = web.Application(
+        client_max_size=MAX_BODY_BYTES, middlewares=[*access.http_guards(), _errors_as_json]
+    )
     app[COORDINATOR] = coordinator
     for module in (completions, chat, responses, service):
         app.add_routes(module.routes)
@@ -47,11 +52,12 @@ async def serve_http(coordinator: Coordinator, host: str, port: int) -> AsyncIte
     host = f"[{bare_host}]" if ":" in bare_host else host
     try:
         try:
-            await web.TCPSite(runner, bare_host, port, backlog=_BACKLOG).start()
+            tls = access.tls.for_http if access.tls else None
+            await web.TCPSite(runner, bare_host, port, backlog=_BACKLOG, ssl_context=tls).start()
         except OSError as error:
             cause = str(error.strerror or error).rpartition(": ")[2]
             raise StartupError(f"cannot listen on {host}:{port}: {cause}; change --host or --port") from None
-        yield f"http://{host}:{runner.addresses[0][1]}"
+        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 

@@ -70,7 +70,7 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         return pb.AbortResponse()
 
     async def HealthCheck(self, message: Any, context: ServicerContext) -> pb.HealthCheckResponse:
-        healthy = bool(self._coordinator.pool.links)
+        healthy = self._coordinator.pool.ready
         return pb.HealthCheckResponse(healthy=healthy, message="ready" if healthy else "no replica is ready")
 
     async def FlushCache(self, message: Any, context: ServicerContext) -> common_pb2.FlushCacheResponse:

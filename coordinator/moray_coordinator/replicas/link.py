@@ -7,6 +7,7 @@ from contextlib import suppress
 import grpc
 
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestError
+from moray_coordinator.keyed_channel import KeyedChannel
 from moray_coordinator.metrics import TOKEN_BOUNDS, Histogram
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.watchdog import Watchdog
@@ -23,27 +24,38 @@ _NO_ADJUSTMENTS = pb.Adjustments(repetition_penalty=1)
 
 
 class ReplicaLink:
-    def __init__(self, channel: grpc.aio.Channel, info: pb.ReplicaInfo, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        info: pb.ReplicaInfo,
+        watchdog: Watchdog,
+        secret: str = "",
+        number: int = 0,
+    ) -> None:
+        self.number = number
         self.info = info
         self.watchdog = watchdog
         self.generations: dict[int, Generation] = {}
         self.step_tokens = Histogram(TOKEN_BOUNDS)
         self._channel = channel
-        self._stub = ReplicaStub(channel)
+        self._stub = ReplicaStub(KeyedChannel(channel, secret))
         self._unsent: dict[int, Generation] = {}
         self._cancellations: list[int] = []
         self._resets_prefix_cache = False
         self._has_commands = asyncio.Event()
 
     @classmethod
-    async def connect(cls, address: str, watchdog: Watchdog) -> "ReplicaLink":
+    async def connect(
+        cls, address: str, watchdog: Watchdog, secret: str = "", number: int = 0
+    ) -> "ReplicaLink":
         channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
         try:
-            info = await ReplicaStub(channel).GetInfo(pb.InfoRequest(), timeout=_CONNECT_SECONDS)
+            stub = ReplicaStub(KeyedChannel(channel, secret))
+            info = await stub.GetInfo(pb.InfoRequest(), timeout=_CONNECT_SECONDS)
         except grpc.aio.AioRpcError as error:
             await channel.close()
             raise StartupError(f"cannot reach the replica at {address}: {error.details()}") from None
-        return cls(channel, info, watchdog)
+        return cls(channel, info, watchdog, secret, number)
 
     async def load_tokenizer(self, tokenizer: pb.Tokenizer) -> None:
         with suppress(grpc.aio.AioRpcError):  # If the replica is gone, its stream will say why.
@@ -159,7 +171,7 @@ def _submission(generation: Generation) -> pb.Submission:
         max_tokens=request.max_tokens,
         stop_token_ids=sorted(request.stop_token_ids),
         adjustments=_adjustments(request),
-        prompt_logprobs=request.prompt_logprobs,
+        prompt_logprobs=None if generation.tokens else request.prompt_logprobs,
         cache_salt=request.cache_salt,
         skip_prefix_cache=request.skip_prefix_cache,
         snapshot_positions=request.snapshot_positions,

@@ -5,6 +5,7 @@ and could not wait idle without a deadline or tell at once which rank has gone.
 """
 
 import contextlib
+import hmac
 import selectors
 import socket
 import struct
@@ -19,6 +20,7 @@ from moray_worker.scheduling.plan import Plan
 
 _NUMBER = struct.Struct("<Q")
 _DEADLINE_SECONDS = 600.0
+_GREETING_SECONDS = 30.0
 _REPORT_SECONDS = 0.2
 
 
@@ -47,16 +49,27 @@ def _configure(connection: socket.socket) -> socket.socket:
     return connection
 
 
+def _accept_rank(listener: socket.socket, secret: str) -> socket.socket:
+    """The next connection that opens with the secret. Others, such as a port scan's, are dropped."""
+    while True:
+        connection = listener.accept()[0]
+        connection.settimeout(_GREETING_SECONDS)
+        with contextlib.suppress(OSError):
+            if hmac.compare_digest(_receive(connection, len(secret)), secret.encode()):
+                return _configure(connection)
+        connection.close()
+
+
 class Followers:
     """Rank 0's end. It waits for ranks 1 to `size - 1`, which connect once they are ready."""
 
-    def __init__(self, listener: socket.socket, size: int) -> None:
+    def __init__(self, listener: socket.socket, size: int, secret: str = "") -> None:
         self._connections: dict[int, socket.socket] = {}
         with listener:
             listener.settimeout(_DEADLINE_SECONDS)
             try:
                 for _ in range(1, size):
-                    connection = _configure(listener.accept()[0])
+                    connection = _accept_rank(listener, secret)
                     self._connections[_receive_number(connection)] = connection
             except OSError as error:
                 raise StartupError(f"the other ranks did not become ready: {error}") from error
@@ -101,11 +114,11 @@ class Followers:
 class Leader:
     """Another rank's end. A thread reports `finished_steps` to rank 0, busy or idle."""
 
-    def __init__(self, address: tuple[str, int], rank: int) -> None:
+    def __init__(self, address: tuple[str, int], rank: int, secret: str = "") -> None:
         self.finished_steps = 0
         self._received = 0
         self._connection = _configure(socket.create_connection(address, _DEADLINE_SECONDS))
-        self._connection.sendall(_NUMBER.pack(rank))
+        self._connection.sendall(secret.encode() + _NUMBER.pack(rank))
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._connection, selectors.EVENT_READ)
         threading.Thread(target=self._report, name="leader", daemon=True).start()

@@ -37,18 +37,19 @@ def run_rank(
     size, device = settings.tensor_parallel_size, choose_device(settings)
     if device.type == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // size))
+        torch.set_num_threads(max(1, min(cores // size, torch.get_num_threads())))  # Or OMP_NUM_THREADS.
     reporter.progress("joining the other ranks" if size > 1 else "starting")
     store = (rendezvous.host, rendezvous.store_port)
     group = join_group(rank, size, store, device, listener=listeners[0] if listeners else None, host=host)
     runner = start_runner(settings, group=group, progress=reporter.progress)
     info = describe(runner)
     _quieten_garbage_collector()
+    secret = rendezvous.secret
     try:
         if listeners:
-            _lead(runner, Followers(listeners[1], size), info, host, reporter)
+            _lead(runner, Followers(listeners[1], size, secret), info, host, secret, reporter)
         else:
-            leader = Leader((rendezvous.host, rendezvous.plan_port), rank)
+            leader = Leader((rendezvous.host, rendezvous.plan_port), rank, secret)
             reporter.ready()
             follow(runner, leader)
     except RankLost as loss:
@@ -56,7 +57,12 @@ def run_rank(
 
 
 def _lead(
-    runner: Runner, followers: Followers, info: replica_pb2.ReplicaInfo, host: str, reporter: Reporter
+    runner: Runner,
+    followers: Followers,
+    info: replica_pb2.ReplicaInfo,
+    host: str,
+    secret: str,
+    reporter: Reporter,
 ) -> None:
     loop = EngineLoop(Engine(runner, followers.publish))
 
@@ -65,7 +71,7 @@ def _lead(
         loop.fail(cause)
 
     followers.watch(on_loss=fail)
-    server, address = serve(ReplicaService(loop, followers, info), host)
+    server, address = serve(ReplicaService(loop, followers, info), host, secret)
     log.info(
         "replica ready",
         card=info.cards[0],

@@ -1,11 +1,13 @@
 """The replica's gRPC service, on rank 0."""
 
 import contextlib
+import hmac
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from queue import Empty
+from typing import Any
 
 import grpc
 
@@ -121,9 +123,27 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
             context.abort(grpc.StatusCode.UNAVAILABLE, self._loop.failure)
 
 
-def serve(service: ReplicaService, host: str) -> tuple[grpc.Server, str]:
+class _OnlyOwnCoordinator(grpc.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        self._expected = f"Bearer {secret}".encode()
+
+    def intercept_service(self, continuation: Callable[[Any], Any], call: Any) -> Any:
+        if hmac.compare_digest(
+            dict(call.invocation_metadata).get("authorization", "").encode(), self._expected
+        ):
+            return continuation(call)
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "not this replica's coordinator"
+            )
+        )
+
+
+def serve(service: ReplicaService, host: str, secret: str = "") -> tuple[grpc.Server, str]:
     """Starts the service on a free port of `host`. It stops if the server is dropped."""
-    server = grpc.server(ThreadPoolExecutor(8, "replica"), options=_OPTIONS, maximum_concurrent_rpcs=8)
+    guards = [_OnlyOwnCoordinator(secret)] if secret else []
+    threads = ThreadPoolExecutor(8, "replica")
+    server = grpc.server(threads, interceptors=guards, options=_OPTIONS, maximum_concurrent_rpcs=8)
     replica_pb2_grpc.add_ReplicaServicer_to_server(service, server)
     port = server.add_insecure_port(f"{host}:0")
     server.start()

@@ -94,9 +94,16 @@ async def version(call: web.Request) -> web.Response:
 
 @routes.get("/health")
 async def health(call: web.Request) -> web.Response:
-    if call.app[COORDINATOR].pool.links:
+    pool = call.app[COORDINATOR].pool
+    if pool.ready:
         return web.Response()
-    return json_response(describe_error(Unavailable("no replica is ready")), 503)
+    why = "the server is stopping" if pool.stopping else "no replica is ready"
+    return json_response(describe_error(Unavailable(why)), 503)
+
+
+@routes.get("/live")
+async def live(call: web.Request) -> web.Response:
+    return web.Response()
 
 
 @routes.get("/metrics")

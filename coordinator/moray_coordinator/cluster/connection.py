@@ -1,0 +1,90 @@
+"""Connects this process to Ray: to a private one on loopback, or to a cluster that is running already.
+
+Ray reads its environment when it is imported, so import it only inside these blocks.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import structlog
+
+from moray_coordinator.cluster import quiet_ray
+from moray_coordinator.cluster.head import split_address, wait_for_head
+from moray_worker.errors import StartupError
+
+log = structlog.get_logger()
+
+_NODE_SECONDS = 60
+
+
+@asynccontextmanager
+async def private_ray(ranks: int) -> AsyncIterator[None]:
+    with quiet_ray.private_folder() as folder:
+        async with _connected(lambda: _start(folder, ranks)):
+            yield
+
+
+@asynccontextmanager
+async def existing_ray(address: str) -> AsyncIterator[None]:
+    if address != "auto":
+        await wait_for_head(*split_address(address, "--ray-address"))
+    async with _connected(lambda: _join(address)):
+        yield
+
+
+@asynccontextmanager
+async def _connected(connect: Callable[[], None]) -> AsyncIterator[None]:
+    loop = asyncio.get_running_loop()
+    # The kernel kills Ray's processes when the *thread* that started them ends, so this one stays.
+    with ThreadPoolExecutor(1, "ray") as thread:
+        try:
+            await loop.run_in_executor(thread, connect)
+            yield
+        finally:
+            await loop.run_in_executor(thread, _stop)
+
+
+def _start(folder: Path, ranks: int) -> None:
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this makes the node loopback.
+    with quiet_ray.starting_quietly(folder, secrets.token_hex(32)):
+        import ray
+
+        try:
+            ray.init(
+                address="local",
+                num_cpus=ranks,  # Ray starts a process for each at once, and each becomes a rank.
+                object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+        except Exception as error:
+            raise StartupError(f"cannot start Ray: {' '.join(str(error).split())}") from None
+
+
+def _join(address: str) -> None:
+    os.environ.update(quiet_ray.DRIVER_ENVIRONMENT)
+    os.environ.setdefault("RAY_gcs_server_request_timeout_seconds", str(_NODE_SECONDS))
+    if os.environ.setdefault("RAY_AUTH_MODE", "token") != "token":
+        log.warning("Ray's token authentication is off, so whoever reaches the cluster can run code on it")
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise StartupError(
+            f"cannot join the Ray cluster at {address}, which needs its token and one of its nodes on this "
+            f"host: {' '.join(str(error).split())}"
+        ) from None
+
+
+def _stop() -> None:
+    import ray
+
+    ray.shutdown()

@@ -1,0 +1,72 @@
+"""The `moray.v1.Cluster` service."""
+
+import grpc
+import structlog
+from grpc.aio import ServicerContext
+
+from moray_coordinator import __version__
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.frontends.access import Access, authorization_in
+from moray_coordinator.replicas.fleet import Fleet, Replica
+from moray_coordinator.settings import MAX_REPLICAS
+from moray_protos import cluster_pb2 as pb
+
+log = structlog.get_logger()
+
+
+class ClusterService:
+    def __init__(self, coordinator: Coordinator, fleet: Fleet, access: Access) -> None:
+        self._coordinator = coordinator
+        self._fleet = fleet
+        self._access = access
+
+    async def GetStatus(self, message: pb.GetStatusRequest, context: ServicerContext) -> pb.ClusterStatus:
+        return self._status()
+
+    async def Scale(self, message: pb.ScaleRequest, context: ServicerContext) -> pb.ClusterStatus:
+        if not self._access.is_admin(authorization_in(context.invocation_metadata())):
+            remedy = "" if self._access.admin_key else ", and this server was started without one"
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"scaling needs the --admin-key{remedy}")
+        if not 1 <= message.replicas <= MAX_REPLICAS:
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT, f"replicas must be from 1 to {MAX_REPLICAS}"
+            )
+        if self._coordinator.pool.stopping:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+        log.info("scaling", replicas=message.replicas)
+        self._fleet.scale(message.replicas)
+        return self._status()
+
+    def _status(self) -> pb.ClusterStatus:
+        pool = self._coordinator.pool
+        return pb.ClusterStatus(
+            model=self._coordinator.model.name,
+            version=__version__,
+            ready=pool.ready,
+            stopping=pool.stopping,
+            wanted_replicas=self._fleet.wanted,
+            open_requests=len(pool.open_generations),
+            held_requests=len(pool.held),
+            replicas=map(_describe, self._fleet.replicas),
+        )
+
+
+def _describe(replica: Replica) -> pb.ReplicaStatus:
+    status = pb.ReplicaStatus(
+        number=replica.number,
+        state=replica.state,
+        detail=replica.detail,
+        restarts=replica.restarts,
+        ranks=[pb.RankStatus(**rank._asdict()) for rank in replica.ranks],
+    )
+    if replica.link:
+        info, beat = replica.link.info, replica.link.watchdog.heartbeat
+        for rank, card in zip(status.ranks, info.cards, strict=False):
+            rank.card = card
+        status.kernels.update(info.kernels)
+        status.running_requests, status.waiting_requests = beat.running, beat.waiting
+        status.used_slots, status.total_slots = beat.total_slots - beat.free_slots, beat.total_slots
+        status.used_pages, status.total_pages = beat.total_pages - beat.free_pages, beat.total_pages
+        if beat.prefix_cache_queries:
+            status.prefix_hit_rate = beat.prefix_cache_hits / beat.prefix_cache_queries
+    return status

@@ -1,0 +1,49 @@
+"""The connection to a server: its options, its TLS and its key."""
+
+import os
+import re
+import ssl
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import grpc
+
+from moray._messages import MorayError
+from moray_coordinator.keyed_channel import KeyedChannel
+
+_TLS_PREFIX = "grpcs://"
+
+
+def open_channel(api: ModuleType, address: str, ca_file: str | Path | None = None) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    target = address.removeprefix(_TLS_PREFIX)
+    is_local = target.startswith(("127.", "localhost:", "[::1]:"))
+    options = [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.enable_http_proxy", int(not is_local)),
+        # Notices a server that has vanished in the middle of a call.
+        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    if target == address and not ca_file:
+        return api.insecure_channel(target, options=options)
+    authorities = _read_authorities(ca_file or os.environ.get("SSL_CERT_FILE"))
+    return api.secure_channel(target, grpc.ssl_channel_credentials(authorities), options=options)
+
+
+def with_key(channel: Any, key: str | None) -> Any:
+    key = (key or os.environ.get("MORAY_API_KEY", "")).strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise MorayError("INVALID_ARGUMENT", "a key must be ASCII, with no spaces")
+    return KeyedChannel(channel, key)
+
+
+def _read_authorities(file: str | Path | None) -> bytes | None:
+    if not file:
+        return None
+    try:
+        ssl.create_default_context(cafile=file)  # gRPC would only say that it cannot connect.
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise MorayError("INVALID_ARGUMENT", f"cannot read certificates from {file}: {error}") from None

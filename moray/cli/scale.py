@@ -1,0 +1,47 @@
+import argparse
+import asyncio
+import os
+
+from moray._messages import moray_errors
+from moray.cli.status import CALL_SECONDS, add_address_flag, cluster_at, status_of
+from moray_coordinator.settings import MAX_REPLICAS
+from moray_protos import cluster_pb2 as pb
+
+HELP = "Set a running server's number of replicas. No request fails."
+
+_POLL_SECONDS = 0.25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("replicas", type=_count, metavar="N", help=f"From 1 to {MAX_REPLICAS}.")
+    add_address_flag(parser)
+    parser.add_argument("--admin-key", metavar="KEY", help="The server's. Default: MORAY_ADMIN_KEY.")
+    parser.add_argument("--wait", action="store_true", help="Return only once exactly that many are ready.")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_REPLICAS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_REPLICAS}")
+    return int(text)
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    key = arguments.admin_key or os.environ.get("MORAY_ADMIN_KEY")
+    async with cluster_at(arguments.server, key) as cluster:
+        with moray_errors():
+            status = await cluster.Scale(pb.ScaleRequest(replicas=arguments.replicas), timeout=CALL_SECONDS)
+        shown = None
+        while True:
+            if (progress := _progress(status)) != shown:
+                print(shown := progress, flush=True)
+            states = [replica.state for replica in status.replicas]
+            if not arguments.wait or states == ["ready"] * status.wanted_replicas:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+            status = await status_of(cluster)
+
+
+def _progress(status: pb.ClusterStatus) -> str:
+    others = [replica for replica in status.replicas if replica.state != "ready"]
+    notes = "".join(f"; replica {replica.number}: {replica.detail or replica.state}" for replica in others)
+    return f"{len(status.replicas) - len(others)} ready, {status.wanted_replicas} wanted{notes}"
