@@ -224,6 +224,16 @@ def test_conversations_keep_their_history_with_no_spare_slot():
         histories = [histories[n] + text(40, turn) + server.tokens[each] for n, each in enumerate(ids)]
 
 
+def test_rewritten_turns_give_up_their_own_snapshots_before_those_of_others():
+    server, idle, history = Server(slots=8, most_running=1), text(30), text(300)
+    idle = server.ask(idle)[1]
+    for turn in range(6):
+        found, _ = server.ask([*history, 1, 2, 3], 20, snapshot_positions=[len(history)])
+        assert found == (len(history) - 60 if turn else 0)
+        history += [4, *text(59, turn)]
+    assert server.ask(idle + text(20))[0] == len(idle) - 1
+
+
 def test_eviction_keeps_the_snapshot_that_saves_most_for_its_bytes():
     server = Server(slots=3, most_running=1)
     for prompt in (text(600), *(text(20, number) for number in range(4))):

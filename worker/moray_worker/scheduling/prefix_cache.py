@@ -195,6 +195,11 @@ class PrefixCache:
             snapshot.uses += 1
             goes_on = len(sequence.tokens) - snapshot.node.depth > LEAST_GAIN
             snapshot.superseded = goes_on and not snapshot.is_shared
+            if snapshot.superseded and snapshot.chance >= _AT_PROMPT_END:
+                # The conversation took another way from here, so the rest of its last turn is dead too.
+                for passed_over in snapshot.node.snapshots_below():
+                    passed_over.superseded = not passed_over.uses
+                    self.store.rank(passed_over)
         self.store.rank(snapshot)
 
     def _keep(self, sequence: SequenceState, claim: _Claim, chance: float, *, copy: bool) -> Snapshot | None:

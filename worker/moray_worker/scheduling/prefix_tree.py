@@ -38,6 +38,14 @@ class Node(Generic[T]):
             yield node
             node = node.parent
 
+    def snapshots_below(self) -> Iterator[T]:
+        unvisited = list(self.children.values())
+        while unvisited:
+            node = unvisited.pop()
+            unvisited += node.children.values()
+            if node.snapshot is not None:
+                yield node.snapshot
+
     def oldest_snapshot_below(self) -> T | None:
         node = self
         while node.snapshot is None and node.children:

@@ -1,8 +1,8 @@
 """The snapshots that the prefix cache holds, and the order in which it gives them up.
 
 A snapshot's priority is the tokens that a hit would save, times the chance of one, for each byte that it
-holds, plus a clock. Each eviction sets the clock to its victim's priority, so whatever is not used again
-sinks in the end (the GreedyDual-Size rule).
+holds, plus a clock. Each eviction for a request sets the clock to its victim's priority, so whatever is
+not used again sinks in the end (the GreedyDual-Size rule).
 """
 
 import heapq
@@ -68,9 +68,11 @@ class SnapshotStore:
             heapq.heapify(self._heap)
 
     def free_slot_for(self, snapshot: Snapshot) -> bool:
-        """Frees a slot if that costs nothing that is worth more than this new snapshot."""
-        if not self._slots.free and self.on_device and self._lowest()[0] <= self._priority(snapshot):
-            self._evict_lowest(needed=snapshot)
+        """Frees a slot if the new snapshot is worth more, or is shared, since others may wait for it."""
+        is_full = not self._slots.free and self.on_device
+        if is_full and (snapshot.is_shared or self._lowest()[0] <= self._priority(snapshot)):
+            # The clock stands, or a few slots changing hands quickly would age all the rest.
+            self.evict(self._lowest()[2], needed=snapshot)
         return self._slots.free > 0
 
     def make_room(self, slots: int, pages: int, needed: Snapshot | None = None) -> None:
@@ -81,11 +83,11 @@ class SnapshotStore:
         while self._pages.free < pages:
             # Whoever runs on a snapshot's last page runs on all of them, so evicting it would free none.
             if self._pages.is_owned(self._lowest()[2].pages[-1]):
-                in_use.append(heapq.heappop(self._heap))
+                in_use.append(heapq.heappop(self._heap)[2])
             else:
                 self._evict_lowest(needed)
-        for entry in in_use:
-            heapq.heappush(self._heap, entry)
+        for snapshot in in_use:
+            self.rank(snapshot)
 
     def evict(self, snapshot: Snapshot, needed: Snapshot | None = None) -> None:
         """Takes it off the device, and keeps it on the host if it is likely to be used."""
