@@ -1,5 +1,6 @@
 """llama.cpp's programs, found in the folder that LLAMA_CPP names, or else on the PATH."""
 
+import functools
 import json
 import os
 import subprocess
@@ -58,10 +59,14 @@ def server(path):
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(_command("llama-server", "--model", path, *flags), stdout=log, stderr=log)
 
-        def request(route, body=None):
+        @functools.cache
+        def port():
             [port] = {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
+            return port
+
+        def request(route, body=None):
             content = None if body is None else json.dumps(body).encode()
-            with _NO_PROXY.open(f"http://127.0.0.1:{port}/{route}", content, timeout=600) as response:
+            with _NO_PROXY.open(f"http://127.0.0.1:{port()}/{route}", content, timeout=600) as response:
                 return json.load(response)
 
         def is_ready():

@@ -44,7 +44,8 @@ def test_a_quantised_file_gives_the_same_ids_and_prompt(models, name):
     messages = [{"role": "user", "content": AWKWARD_TEXTS[1]}]
     with programs.server(path) as post:
         prompt = post("apply-template", {"messages": messages})["prompt"]
-        assert model.template.encode(messages) == post("tokenize", {"content": prompt})["tokens"]
+        expected = post("tokenize", {"content": prompt, "add_special": True})["tokens"]
+    assert model.template.encode(messages) == expected
 
 
 @pytest.mark.parametrize("splitting", ["llama-bpe", "smaug-bpe", "gpt-2", "starcoder", "tekken"])

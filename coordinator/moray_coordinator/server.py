@@ -21,7 +21,7 @@ from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.checkpoint.metadata import inspect_checkpoint, open_checkpoint
 from moray_worker.errors import StartupError
 
 log = structlog.get_logger()
@@ -43,7 +43,9 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
     access = Access.from_settings(settings)
     for note in settings.notes:
         log.info(note)
-    checkpoint = await asyncio.to_thread(open_checkpoint, settings.model, weights=False)
+    checkpoint = await asyncio.to_thread(
+        inspect_checkpoint, settings.model, settings.load_format, settings.quantization
+    )
     model = await asyncio.to_thread(load_served_model, settings.model, checkpoint, settings)
     pool = ReplicaPool(settings.max_concurrent_requests, settings.failover_timeout_seconds)
     coordinator, fleet = Coordinator(model, pool), Fleet(pool, settings)
