@@ -5,7 +5,6 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -85,7 +84,8 @@ class ChatTemplate:
             )
         except Exception:  # The requests that it fails on will say why.
             return []
-        header = prompt[len(commonprefix([history, prompt])) :]
+        parted = (index for index, character in enumerate(history) if prompt[index : index + 1] != character)
+        header = prompt[next(parted, len(history)) :]
         return self._tokenizer.encode(header, add_special_tokens=False)[:2]
 
     def _render(self, inputs: dict[str, Any]) -> str:

@@ -115,7 +115,7 @@ def test_there_is_one_stream_and_closing_it_frees_its_requests(hosts, settings):
             pass
     with Stream(stub) as stream:
         beat = stream.read_until_idle()
-        assert (beat.free_slots, beat.free_pages, stream.tokens) == (4, beat.total_pages, {})
+        assert (beat.free_slots, beat.free_pages, stream.tokens) == (beat.total_slots, beat.total_pages, {})
         stream.run([submission(0, [5], 3)])
     assert len(stream.tokens[0]) == 3
 
