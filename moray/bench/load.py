@@ -1,10 +1,12 @@
-"""Runs a row against a server over gRPC, and times it as a client sees it."""
+"""Runs a row against a server, and times it as a client sees it."""
 
 import asyncio
 import random
 import statistics
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
@@ -26,33 +28,45 @@ class Timing:
     cached_tokens: int
 
 
+Requests = list[Callable[[], Awaitable[Timing]]]
+
+
 async def measure_row(
     channel: grpc.aio.Channel, row: Row, vocab_size: int, cache_salt: str | None = None
 ) -> Figures:
     """Sends all the row's requests at once. Without a salt they skip the prefix cache."""
+    return await measure_requests(row, partial(_grpc_requests, channel, row, vocab_size, cache_salt))
+
+
+async def measure_requests(row: Row, make_requests: Callable[[str], Requests]) -> Figures:
+    """`make_requests` takes a seed for the prompts."""
     if row.repeats == 1:
-        return await _run_once(channel, row, vocab_size, repr(row), cache_salt)
+        return await _run_once(row, make_requests(repr(row)))
     # Each run has its own prompts, so that none is served from the prefix cache.
     seeds = [f"{row} {run}" for run in range(row.repeats + 1)]
-    _, *runs = [await _run_once(channel, row, vocab_size, seed, cache_salt) for seed in seeds]
+    _, *runs = [await _run_once(row, make_requests(seed)) for seed in seeds]
     series = {key: [figure for run in runs if (figure := run[key]) is not None] for key in runs[0]}
     means = {key: round(statistics.mean(figures), 3) if figures else None for key, figures in series.items()}
     return means | {"tok_s_stdev": round(statistics.stdev(series["tok_s"]), 1)}
 
 
-async def _run_once(
-    channel: grpc.aio.Channel, row: Row, vocab_size: int, seed: str, cache_salt: str | None
-) -> Figures:
+def _grpc_requests(
+    channel: grpc.aio.Channel, row: Row, vocab_size: int, cache_salt: str | None, seed: str
+) -> Requests:
     stub = InferenceStub(channel)
-    sampling = pb.Sampling(max_tokens=row.output_len, temperature=0, ignore_eos=True, cache_salt=cache_salt)
+    sampling = pb.Sampling(max_tokens=row.output_len, ignore_eos=True, cache_salt=cache_salt)
+    sampling.temperature, sampling.top_p = row.temperature, row.top_p
     sampling.skip_prefix_cache = cache_salt is None
     generator = random.Random(seed)
     prompts = (generator.choices(range(vocab_size), k=row.input_len) for _ in range(row.concurrency))
     requests = [pb.GenerateRequest(tokens=pb.TokenIds(ids=ids), sampling=sampling) for ids in prompts]
+    return [partial(time_request, stub, request) for request in requests]
 
+
+async def _run_once(row: Row, requests: Requests) -> Figures:
     start = time.perf_counter()
     with moray_errors():
-        timings = await asyncio.gather(*(time_request(stub, request) for request in requests))
+        timings = await asyncio.gather(*(send() for send in requests))
     seconds = max(timing.last_token for timing in timings) - start
 
     to_first = [timing.first_token - start for timing in timings]

@@ -1,4 +1,4 @@
-"""The workloads: random prompts, greedy, end tokens ignored."""
+"""The workloads: random prompts, greedy by default, end tokens ignored."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,8 @@ class Row:
     concurrency: int
     input_len: int  # Of its longest prompt.
     output_len: int
+    temperature: float = 0
+    top_p: float = 1
     repeats: int = 1
     """With several, the figures are their means, after one more run that is not timed."""
 

@@ -122,13 +122,17 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
                 f"row {row.name} needs {row.input_len + row.output_len} tokens a request, "
                 f"and the server allows {info.max_model_len}"
             )
+    if arguments.protocol == "http" and not info.has_chat_template:
+        raise StartupError(
+            "--protocol http needs a chat template; give the server --tokenizer or --chat-template"
+        )
     report = Report(info, arguments.commit, arguments.json)
     async with open_channel(grpc.aio, address) as bare_channel:
         channel = with_key(bare_channel, arguments.api_key)
 
         async def measure(row: Row) -> Figures:
             if arguments.protocol == "http":
-                return await _measure_over_http(arguments.url, row)
+                return await _measure_over_http(arguments.url, arguments.api_key, row)
             return await REUSE_ROWS.get(row.name, measure_row)(channel, row, info.vocab_size)
 
         await measure(Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)))
@@ -137,12 +141,12 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
             report.add(row, {"input_len": row.input_len, "output_len": row.output_len, **figures})
 
 
-async def _measure_over_http(url: str, row: Row) -> Figures:
+async def _measure_over_http(url: str, api_key: str | None, row: Row) -> Figures:
     from moray.bench.http_load import chat_requests, open_session
 
     if not url.startswith(("http://", "https://")):
         raise StartupError(f"--url is {url!r}, and must begin with http:// or https://")
-    async with open_session(url.rstrip("/").removesuffix("/v1")) as session:
+    async with open_session(url.rstrip("/").removesuffix("/v1"), api_key) as session:
         return await measure_requests(row, partial(chat_requests, session, row))
 
 
