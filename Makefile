@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: run test lint protos install conformance conformance-gguf
+.PHONY: soak check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -22,16 +22,35 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 	$(BIN)/python protos/generate.py --check
 
+# These two install outside clients into .conformance/. GSM8K names a local copy of that data set.
+conformance-clients: $(INSTALLED)
+	$(BIN)/python -m conformance.clients $(if $(GSM8K),--gsm8k "$(GSM8K)") $(ARGS)
+
+accuracy: $(INSTALLED)
+	$(BIN)/python -m conformance.accuracy "$(MODEL)" $(if $(GSM8K),--gsm8k "$(GSM8K)") $(ARGS)
+
 protos:
 	$(BIN)/python protos/generate.py
 
-conformance: conformance-gguf
+conformance: conformance-clients conformance-gguf
 
 conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m pytest -s conformance/llama_cpp $(ARGS)
 
 .conformance/llama.cpp/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.conformance/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+# Ten minutes of load on CPU, while ranks are killed and frozen.
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.end_to_end.soak $(ARGS)
+
+# Installs from a wheel and from a git URL, each into a clean environment.
+check-install: $(INSTALLED)
+	$(BIN)/python -m pytest -s tests/end_to_end/check_install.py $(ARGS)
+
+# For the tests of docker-compose.yml, where Docker's own is missing.
+.conformance/compose/bin/docker-compose:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.conformance/compose --channel conda-forge docker-compose
 
 install: $(INSTALLED)
 

@@ -1,6 +1,5 @@
 """`moray serve` as a real process, with Ray and real ranks."""
 
-import json
 import os
 import signal
 import subprocess
@@ -12,7 +11,7 @@ import psutil
 
 import moray
 from tests.cli.running import moray_command
-from tests.waiting import wait_until
+from tests.end_to_end.watching import wait_for_event
 
 
 class LiveServer:
@@ -32,17 +31,12 @@ class LiveServer:
         return self._log.read_text()
 
     def wait_for_event(self, name):
-        def find():
-            assert self.process.poll() is None, self.log()
-            lines = [line for line in self.log().splitlines() if line.startswith("{") and line.endswith("}")]
-            return next((event for event in map(json.loads, lines) if event["event"] == name), None)
+        return wait_for_event(self.process, self._log, name)
 
-        return wait_until(find, seconds=400)
-
-    def wait_until_serving(self):
+    def wait_until_serving(self, api_key=None):
         serving = self.wait_for_event("serving")
         self.address, self.url = serving["grpc"], serving["http"]
-        self.client = moray.Client(self.address, timeout=300)
+        self.client = moray.Client(self.address, timeout=300, api_key=api_key)
         return self.client
 
     def descendants(self):

@@ -1,26 +1,24 @@
 """Starts that fail, ranks that die, and what is left afterwards."""
 
 import json
+import re
 import shutil
 import signal
-import time
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 import moray
-from tests.cli.running import run_moray
+from tests.cli.running import moray_command, run_moray
 from tests.coordinator.harness import health_of
 from tests.end_to_end.live_server import LiveServer
-from tests.support.checkpoints import write_checkpoint
+from tests.end_to_end.watching import Stream, events_in, status_of
 from tests.waiting import wait_until
 
 ON_CPU = ("--device", "cpu")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"), "nemotron-h", max_position_embeddings=65536)
+PROMPT = [7, 8, 9]
 
 
 def ray_folder_of(server):
@@ -34,32 +32,40 @@ def endless_stream(client):
     return stream
 
 
-def test_a_killed_rank_ends_its_requests_and_then_ctrl_c_leaves_nothing(folder):
-    with LiveServer(folder, *ON_CPU, "-tp", 2) as server:
-        stream = endless_stream(server.wait_until_serving())
-        ray_folder = ray_folder_of(server)
-        _, victim = server.ranks()
-        victim.kill()
-        killed_at = time.monotonic()
-        with pytest.raises(moray.MorayError, match="UNAVAILABLE: the replica was lost"):
-            list(stream)
-        assert time.monotonic() - killed_at < 10
-        assert health_of(server.address) == "NOT_SERVING"
-        wait_until(lambda: not server.ranks())
+def ranks_of(server):
+    return [
+        psutil.Process(rank.pid) for replica in status_of(server.address).replicas for rank in replica.ranks
+    ]
 
+
+def test_a_lone_replica_is_replaced_then_joined_by_another_and_ctrl_c_drains_both(folder, check_greedy):
+    with LiveServer(folder, *ON_CPU, "--admin-key", "k3y", "--rank-timeout-seconds", 4) as server:
+        client, ray_folder = server.wait_until_serving(), ray_folder_of(server)
+        [killed] = ranks_of(server)
+        stream = Stream(client, PROMPT, 200)
+        killed.kill()
+        assert server.wait_for_event("replica lost")["requests"] == 1
+        assert health_of(server.address) == "NOT_SERVING"
+        check_greedy(PROMPT, stream.finish(), 200)
+
+        # An idle rank that freezes is noticed too, and scaling goes on meanwhile.
+        [frozen] = ranks_of(server)
+        frozen.suspend()
+        scaling = ["scale", 2, "--server", server.address, "--admin-key", "k3y", "--wait"]
+        run_moray(*scaling)
+        wait_until(lambda: not frozen.is_running())
+        wait_until(lambda: [each.state for each in status_of(server.address).replicas] == ["ready"] * 2, 200)
+        assert "silent" in events_in(server.log(), "replica lost")[1]["cause"]
+        assert len(server.ranks()) == 2
+
+        streams = [Stream(client, PROMPT, 100) for _ in range(2)]
         server.interrupt()
+        for stream in streams:
+            check_greedy(PROMPT, stream.finish(), 100)
         assert server.process.wait(60) == 0
+        assert events_in(server.log(), "draining")
         wait_until(lambda: not server.descendants(), seconds=15)
         assert not ray_folder.exists()
-
-
-def test_a_frozen_rank_is_noticed_while_idle_and_removed(folder):
-    with LiveServer(folder, *ON_CPU, "-tp", 2) as server:
-        server.wait_until_serving()
-        server.ranks()[0].suspend()
-        assert "silent" in server.wait_for_event("replica lost")["cause"]
-        assert health_of(server.address) == "NOT_SERVING"
-        wait_until(lambda: not server.ranks())
 
 
 def test_sigkill_while_loading_or_streaming_leaves_no_process_and_a_restart_works(folder):
@@ -105,10 +111,28 @@ def test_a_ranks_refusal_stops_the_start_with_one_line(folder):
     assert "Traceback" not in result.stderr
 
 
-def test_generate_starts_its_own_server_and_prints_only_the_reply(folder):
-    flags = ["--model", folder, *ON_CPU, "--max-tokens", 5, "--ignore-eos", "--json"]
-    reply = json.loads(run_moray("generate", "Hi", *flags).stdout)
+def test_generate_prints_only_the_reply_and_no_process_of_it_connects_beyond_loopback(folder, tmp_path):
+    flags = ["--model", folder, *ON_CPU, "-tp", 2, "--max-tokens", 5, "--ignore-eos", "--json"]
+    trace = tmp_path / "trace"
+    tracer = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-o",
+        trace,
+        "-s",
+        "0",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+    ]
+    can_trace = shutil.which("strace") and not subprocess.run([*tracer, "true"]).returncode
+    command = (tracer if can_trace else []) + moray_command("generate", "Hi", *flags)
+    reply = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=500).stdout)
     assert (len(reply["token_ids"]), len(reply["logprobs"]), reply["finish_reason"]) == (5, 5, "length")
+    if not can_trace:
+        pytest.skip("the reply is right, but tracing the connections needs strace")
+    peers = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', trace.read_text()))
+    assert {"127.0.0.1"} <= peers <= {"127.0.0.1", "::1"}
 
 
 @pytest.mark.parametrize("mode", [("--input-len", 20, "--output-len", 8), ("--at-context", 100)])

@@ -20,8 +20,6 @@ from moray_worker.errors import StartupError
 
 log = structlog.get_logger()
 
-_NODE_SECONDS = 60
-
 
 @asynccontextmanager
 async def private_ray(ranks: int) -> AsyncIterator[None]:
@@ -70,7 +68,6 @@ def _start(folder: Path, ranks: int) -> None:
 
 def _join(address: str) -> None:
     os.environ.update(quiet_ray.DRIVER_ENVIRONMENT)
-    os.environ.setdefault("RAY_gcs_server_request_timeout_seconds", str(_NODE_SECONDS))
     if os.environ.setdefault("RAY_AUTH_MODE", "token") != "token":
         log.warning("Ray's token authentication is off, so whoever reaches the cluster can run code on it")
     import ray

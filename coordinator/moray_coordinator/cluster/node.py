@@ -40,7 +40,12 @@ async def run_node(address: str, *, is_head: bool, cpus: int | None, gpus: int |
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--temp-dir={folder}"]
         with quiet_ray.starting_quietly(folder, token):
             ray = await asyncio.create_subprocess_exec(
-                *command, *flags, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+                *command,
+                *flags,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         log.info("running a Ray node", address=own_address, head=f"{host}:{port}")
         try:
@@ -55,8 +60,10 @@ async def run_node(address: str, *, is_head: bool, cpus: int | None, gpus: int |
 
 def _own_address(host: str, port: int) -> str:
     try:
-        with socket.create_server((host, port)) as listener:
-            address: str = listener.getsockname()[0]
+        with socket.socket() as probe:  # It does not listen, or a waiting node would take it for the head.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+            address: str = probe.getsockname()[0]
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (")[0]
         raise StartupError(f"cannot listen on {host}:{port}: {cause}") from None
@@ -74,7 +81,7 @@ def _token(create: bool) -> str:
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
     try:
         if create and not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
             file.touch(0o600)
             file.write_text(secrets.token_hex(32))
             log.info("made the cluster's token; every node needs a copy", file=str(file))

@@ -75,7 +75,8 @@ class Reservation:
     def _describe_shortage(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()
         return "waiting for " + " and ".join(
-            f"{each * self._size:g} {kind} (the cluster has {total.get(kind, 0):g}, {free.get(kind, 0):g} free)"
+            f"{each * self._size:g} {kind} "
+            f"(the cluster has {total.get(kind, 0):g}, with {free.get(kind, 0):g} free)"
             for kind, each in self._bundle.items()
             if each >= 0.01
         )

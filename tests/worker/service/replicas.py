@@ -52,12 +52,12 @@ def wait_until(condition, seconds=DEADLINE):
     return result
 
 
-def launch(hosts, settings):
+def launch(hosts, settings, secret=""):
     """The ranks' statuses, once all are ready or one has failed."""
     hosts = hosts[: settings.tensor_parallel_size]
     for index, host in enumerate(hosts):
         host.call("create", settings, index)
-    rendezvous = hosts[0].call("open_rendezvous")
+    rendezvous = hosts[0].call("open_rendezvous", secret)
     for host in hosts:
         host.call("start", rendezvous)
 

@@ -10,7 +10,9 @@ import grpc
 import psutil
 import pytest
 
+from moray_coordinator.keyed_channel import KeyedChannel
 from moray_protos.replica_pb2 import Ending, InfoRequest, TimeDecodeRequest
+from moray_protos.replica_pb2_grpc import ReplicaStub
 from moray_worker.settings import EngineSettings
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
@@ -39,6 +41,19 @@ def settings(folder_of):
         return EngineSettings(device="cpu", tensor_parallel_size=ranks, **flags)
 
     return make
+
+
+def test_a_replica_obeys_only_its_own_coordinator(hosts, settings):
+    channel = grpc.insecure_channel(launch(hosts, settings(2), secret="its-own")[0].address)
+    for key in (None, "another"):
+        stranger = ReplicaStub(KeyedChannel(channel, key))
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            stranger.GetInfo(InfoRequest(), timeout=60)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            next(stranger.Exchange(iter([]), timeout=60))
+    with Stream(ReplicaStub(KeyedChannel(channel, "its-own"))) as stream:
+        stream.run([submission(1, [5, 6], 3)])
+    assert len(stream.tokens[1]) == 3
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,0 +1,96 @@
+"""The real fleet, pool and front ends, with fake replicas in place of Ray and its ranks."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import moray
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.frontends.access import Access
+from moray_coordinator.frontends.grpc_server import serve_grpc
+from moray_coordinator.frontends.http_server import serve_http
+from moray_coordinator.model import load_served_model
+from moray_coordinator.replicas.fleet import Fleet, RankPlace
+from moray_coordinator.replicas.pool import ReplicaPool
+from moray_coordinator.settings import ServerSettings
+from moray_protos import replica_pb2 as pb
+from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.errors import StartupError
+from tests.coordinator.fake_replica import FakeReplica, serve_replica
+from tests.coordinator.harness import run
+from tests.waiting import wait_until
+
+POISON = 13  # A replica dies on a prompt that holds this token.
+
+
+class MortalReplica(FakeReplica):
+    def step(self):
+        if any(POISON in echo.prompt for echo in self.running.values()):
+            self.broken = True
+            return pb.Update()
+        update = super().step()
+        update.heartbeat.total_slots, update.heartbeat.free_slots = 512, 512 - len(self.running)
+        return update
+
+
+class FakeFleet:
+    def __init__(self, folder, **settings):
+        self.settings = ServerSettings(model=str(folder), **settings)
+        self.replicas = {}  # The live ones, by number.
+        self.launches = []  # Their times.
+        self.can_start = True
+        self._stack = AsyncExitStack()
+        run(self._start(folder))
+        self.wait_for(self.settings.data_parallel_size)
+        self.client = moray.Client(
+            self.address,
+            timeout=120,
+            api_key=settings.get("api_key"),
+            ca_file=settings.get("ssl_certfile"),
+        )
+
+    async def _start(self, folder):
+        access = Access.from_settings(self.settings)
+        self.pool = ReplicaPool(self.settings.max_concurrent_requests, self.settings.failover_timeout_seconds)
+        self.fleet = Fleet(self.pool, self.settings)
+        coordinator = Coordinator(
+            load_served_model("tiny", open_checkpoint(folder, weights=False)), self.pool
+        )
+        enter = self._stack.enter_async_context
+        self.address = await enter(serve_grpc(coordinator, "127.0.0.1", 0, access, self.fleet))
+        self.url = await enter(serve_http(coordinator, "127.0.0.1", 0, access))
+        self._stack.push_async_callback(self.fleet.stop)
+        self.fleet.start(self._launch)
+
+    @asynccontextmanager
+    async def _launch(self, replica, secret):
+        self.launches.append(time.monotonic())
+        if not self.can_start:
+            raise StartupError("the card has fallen off the bus")
+        replica.ranks = [RankPlace("127.0.0.1", 4242, "3")]
+        self.replicas[replica.number] = MortalReplica(step_seconds=0.002)
+        try:
+            async with serve_replica(self.replicas[replica.number]) as address:
+                yield address
+        finally:
+            del self.replicas[replica.number]
+
+    def wait_for(self, count):
+        wait_until(lambda: len(self.pool.links) == len(self.fleet.replicas) == count)
+
+    def scale(self, count):
+        async def scale():
+            self.fleet.scale(count)
+            await asyncio.sleep(0)
+
+        run(scale())
+
+    def busy_replica(self):
+        return wait_until(lambda: next((each for each in list(self.replicas.values()) if each.running), None))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        run(self._stack.aclose())

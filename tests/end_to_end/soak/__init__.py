@@ -1,0 +1,1 @@
+"""Load on two replicas of two CPU ranks, while ranks are killed and frozen. `make soak` runs it."""

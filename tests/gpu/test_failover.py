@@ -1,0 +1,43 @@
+"""A rank that is killed on the card gives its memory back, and its stream resumes after the restart."""
+
+import time
+
+import psutil
+import pytest
+
+from moray_worker.collectives import Group
+from tests.end_to_end.live_server import LiveServer
+from tests.end_to_end.watching import Stream, status_of
+from tests.support.checkpoints import write_checkpoint
+from tests.support.ranks import load_on_cpu, sequence_logits
+
+pytestmark = pytest.mark.gpu
+
+PROMPT, NEW_TOKENS = list(range(7, 40)), 3000
+LIMITS = ["--max-num-seqs", 4, "--max-num-batched-tokens", 512, "--kv-cache-tokens", 4096]
+
+
+def test_a_stream_outlives_a_killed_rank(tmp_path):
+    folder = write_checkpoint(tmp_path, "nemotron-h", max_position_embeddings=4096)
+    with LiveServer(folder, "--device", "cuda", *LIMITS) as server:
+        client = server.wait_until_serving()
+        [rank] = status_of(server.address).replicas[0].ranks
+        victim = psutil.Process(rank.pid)
+        stream = Stream(client, PROMPT, NEW_TOKENS)
+        time.sleep(0.05)
+        victim.kill()
+        killed_at = time.monotonic()
+        tokens = stream.finish()
+        seconds = time.monotonic() - killed_at
+        assert server.wait_for_event("replica lost")["requests"] == 1
+        [replica] = status_of(server.address).replicas
+        assert (replica.state, replica.restarts, replica.ranks[0].card) == ("ready", 1, rank.card)
+
+    # bfloat16 flips near-ties, so two runs part early. Each token is judged on its own context instead.
+    assert len(tokens) == NEW_TOKENS
+    logits = sequence_logits(load_on_cpu(folder, Group()), [*PROMPT, *tokens[:-1]])[len(PROMPT) - 1 :]
+    agreement = (logits.argmax(-1) == logits.new_tensor(tokens)).float().mean().item()
+    print(
+        f"{rank.card}: done {seconds:.1f} s after the kill; {agreement:.1%} of tokens are float32's likeliest"
+    )
+    assert agreement > 0.8
