@@ -11,6 +11,7 @@ import grpc
 from moray import AsyncClient, ModelInfo
 from moray._channel import open_channel, with_key
 from moray.bench.load import Figures, measure_requests, measure_row
+from moray.bench.profile import as_figures, print_parts
 from moray.bench.report import Report
 from moray.bench.reuse import REUSE_ROWS
 from moray.bench.rows import NAMED_ROWS, PROMPT_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
@@ -50,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N[,N]",
         help="Instead, time 50 decode steps on synthetic caches that hold N tokens a request.",
     )
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="Time decode steps as --at-context does, by default half way through each row, and split them "
+        "into parts, each beside its floor.",
+    )
     parser.add_argument("--temperature", type=float, default=0, metavar="T", help="Default: 0, greedy.")
     parser.add_argument("--top-p", type=float, default=1, metavar="P", help="Default: 1.")
     parser.add_argument(
@@ -76,8 +83,8 @@ def _row_names(text: str) -> list[str]:
 
 async def run(arguments: argparse.Namespace) -> None:
     if address := running_server_address(arguments):
-        if arguments.at_context:
-            raise StartupError("--at-context needs a server of its own, so name a model")
+        if flag := _step_timing_flag(arguments):
+            raise StartupError(f"{flag} needs a server of its own, so name a model")
         await _drive(address, arguments)
         return
 
@@ -87,21 +94,23 @@ async def run(arguments: argparse.Namespace) -> None:
     rows = _chosen_rows(arguments, checkpoint.model_type)
     settings = settings_from(arguments, {"max_num_seqs": max(row.concurrency for row in rows)})
     async with own_server(settings) as server:
-        if arguments.at_context:
+        if _step_timing_flag(arguments):
             await _time_decode(server, rows, arguments)
         else:
             await _drive_from_child(server, rows, arguments)
 
 
+def _step_timing_flag(arguments: argparse.Namespace) -> str | None:
+    return "--profile" if arguments.profile else "--at-context" if arguments.at_context else None
+
+
 def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
     names = arguments.rows or standard_row_names(model_type)
-    if arguments.at_context:
+    if flag := _step_timing_flag(arguments):
         if refused := [name for name in arguments.rows or [] if name in (*PROMPT_ROWS, *REUSE_ROWS)]:
-            raise StartupError(f"--at-context times decode steps, so it cannot run the {refused[0]} row")
+            raise StartupError(f"{flag} times decode steps, so it cannot run the {refused[0]} row")
         names = [name for name in names if name not in PROMPT_ROWS]
-    own_workload = (
-        "--at-context" if arguments.at_context else next((name for name in names if name in REUSE_ROWS), None)
-    )
+    own_workload = flag or next((name for name in names if name in REUSE_ROWS), None)
     if own_workload and (arguments.protocol, arguments.temperature, arguments.top_p) != ("grpc", 0, 1):
         raise StartupError(f"{own_workload} cannot go with --protocol, --temperature or --top-p")
     rows = make_rows(names, arguments.input_len, arguments.output_len)
@@ -171,11 +180,14 @@ async def _time_decode(server: "Server", rows: list[Row], arguments: argparse.Na
     report = Report(await _model_info(server.grpc_address), arguments.commit, arguments.json)
     link = server.coordinator.pool.links[0]
     for row in rows:
-        for context in arguments.at_context:
-            timing = await link.time_decode(row.concurrency, context)
+        for context in arguments.at_context or [row.input_len + row.output_len // 2]:
+            timing = await link.time_decode(row.concurrency, context, arguments.profile)
             step_seconds = timing.seconds / timing.steps
             figures = {
                 "tok_s": round(row.concurrency / step_seconds, 1),
                 "itl_ms": round(1000 * step_seconds, 3),
             }
-            report.add(row, {"at_context": context, **figures, "seconds": round(timing.seconds, 3)})
+            parts = {"parts": as_figures(timing.parts)} if timing.parts else {}
+            report.add(row, {"at_context": context, **figures, "seconds": round(timing.seconds, 3), **parts})
+            if parts and not arguments.json:
+                print_parts(timing.parts)

@@ -250,19 +250,33 @@ class Heartbeat(_message.Message):
     def __init__(self, planned_steps: _Optional[int] = ..., finished_steps: _Optional[_Iterable[int]] = ..., silent_seconds: _Optional[_Iterable[float]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., free_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., snapshots: _Optional[int] = ..., host_snapshots: _Optional[int] = ...) -> None: ...
 
 class TimeDecodeRequest(_message.Message):
-    __slots__ = ("rows", "context", "steps")
+    __slots__ = ("rows", "context", "steps", "profile")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     rows: int
     context: int
     steps: int
-    def __init__(self, rows: _Optional[int] = ..., context: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    profile: bool
+    def __init__(self, rows: _Optional[int] = ..., context: _Optional[int] = ..., steps: _Optional[int] = ..., profile: _Optional[bool] = ...) -> None: ...
 
 class TimeDecodeResponse(_message.Message):
-    __slots__ = ("steps", "seconds")
+    __slots__ = ("steps", "seconds", "parts")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     seconds: float
-    def __init__(self, steps: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[StepPart]
+    def __init__(self, steps: _Optional[int] = ..., seconds: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[StepPart, _Mapping]]] = ...) -> None: ...
+
+class StepPart(_message.Message):
+    __slots__ = ("name", "seconds", "floor_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FLOOR_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    seconds: float
+    floor_seconds: float
+    def __init__(self, name: _Optional[str] = ..., seconds: _Optional[float] = ..., floor_seconds: _Optional[float] = ...) -> None: ...

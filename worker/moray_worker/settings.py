@@ -52,7 +52,8 @@ class EngineSettings(BaseModel):
         default=None,
         ge=1,
         le=2**20,
-        description="Most tokens in one step. Default: 8192 on a GPU and 512 on CPU.",
+        description="Most tokens in one step. Default: 8192 on a GPU, of which at most 4096 are prompt "
+        "tokens while other requests are decoding; 512 on CPU.",
     )
     kv_cache_tokens: int | None = Field(
         default=None,

@@ -75,8 +75,8 @@ class ReplicaLink:
         self._resets_prefix_cache = True
         self._has_commands.set()
 
-    async def time_decode(self, rows: int, context: int) -> pb.TimeDecodeResponse:
-        request = pb.TimeDecodeRequest(rows=rows, context=context)
+    async def time_decode(self, rows: int, context: int, profile: bool = False) -> pb.TimeDecodeResponse:
+        request = pb.TimeDecodeRequest(rows=rows, context=context, profile=profile)
         try:
             return await self._stub.TimeDecode(request)
         except grpc.aio.AioRpcError as error:

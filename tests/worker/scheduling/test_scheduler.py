@@ -198,3 +198,14 @@ def test_the_scheduler_and_entry_point_load_no_torch():
         "import sys, moray_worker.scheduling.scheduler, moray_worker.entry; sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_long_prompt_is_read_in_smaller_steps_only_while_another_request_decodes():
+    loop = Loop(Limits(slots=2, pages=40, max_model_len=320, step_tokens=64, prompt_tokens_beside_decodes=20))
+    loop.scheduler.submit(Request(0, [1] * 4, 4))
+    loop.scheduler.submit(Request(1, [2] * 300, 1))
+    sizes = []
+    while loop.busy:
+        loop.step()
+        sizes += [loop.in_flight[0].tokens] if loop.in_flight else []
+    assert sizes == [64, 21, 21, 21, 64, 64, 52]

@@ -3,11 +3,13 @@
 import random
 import time
 
+from moray_kernels.cuda import profiling
 from moray_worker.execution.engine import Engine
 from moray_worker.scheduling.pools import PAGE_TOKENS, pages_for
 from moray_worker.scheduling.request import Reason, Request
 
 _UNTIMED_STEPS = 4
+_PROFILED_STEPS = 8  # One write cycle of the deferred SSU.
 
 
 class TimingError(Exception):
@@ -31,6 +33,20 @@ def time_decode(engine: Engine, rows: int, context: int, steps: int) -> float:
     if failures := [ending.message for ending in endings if ending.reason is not Reason.LENGTH]:
         raise TimingError(failures[0])
     return times[-1] - times[_UNTIMED_STEPS - 1]
+
+
+def profile_decode(engine: Engine, rows: int, context: int) -> dict[str, tuple[float, float]]:
+    """For each part of such a step, its seconds on rank 0's GPU, and its floor at that card's ceilings."""
+    device = engine.runner.operations.device
+    if device.type != "cuda":
+        raise TimingError("--profile needs a GPU")
+    launches = profiling.trace(lambda: time_decode(engine, rows, context, _PROFILED_STEPS))
+    bytes_a_second, flops_a_second = profiling.ceilings(device)
+    floors = dict.fromkeys(profiling.PARTS, 0.0)
+    for cost in engine.runner.model.costs(rows, context):
+        floors[cost.part] += max(cost.moved_bytes / bytes_a_second, cost.flops / flops_a_second)
+    seconds = profiling.seconds_by_part(launches, _PROFILED_STEPS)
+    return {part: (seconds[part], floors[part]) for part in profiling.PARTS}
 
 
 def _check_room(engine: Engine, rows: int, context: int, length: int) -> None:

@@ -1,12 +1,13 @@
 """A residual block: a norm, a body, and one all-reduce."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from moray_kernels import Batch, Cache, CacheLayout
 from moray_worker.checkpoint.loader import Loader
 from moray_worker.collectives import Group
+from moray_worker.layers.costs import Cost
 from moray_worker.layers.feed_forward import Mlp, Moe
 from moray_worker.layers.mixer import Mixer
 from moray_worker.layers.shards import BlockShard, MixerShard, MoeShard
@@ -36,6 +37,9 @@ class Block:
     def cache_layouts(self) -> list[CacheLayout]:
         branches = self._body.branches if isinstance(self._body, Mixer) else []
         return [branch.shape.cache_layout(self._operations.options) for branch in branches]
+
+    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+        return self._body.costs(rows, context)
 
     def forward(
         self, update: Tensor, residual: Tensor | None, caches: Sequence[Cache], batch: Batch

@@ -1,10 +1,13 @@
 """The MLP and the mixture of experts."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 from torch.nn.functional import silu
 
 from moray_kernels import Activation, Experts, Routing
 from moray_worker.checkpoint.loader import Loader
+from moray_worker.layers.costs import Cost, experts_cost, product_cost
 from moray_worker.layers.shards import MlpShard, MoeShard
 from moray_worker.layers.spec import ActivationSpec
 
@@ -21,6 +24,9 @@ class Mlp:
         if self._gate:
             return linear(silu(linear(x, self._gate)).mul_(linear(x, self._up)), self._down)
         return linear(linear(x, self._up, self._activation), self._down)
+
+    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+        return (product_cost(matrix, rows) for matrix in (self._gate, self._up, self._down) if matrix)
 
 
 class Moe:
@@ -48,6 +54,10 @@ class Moe:
     def forward(self, x: Tensor) -> Tensor:
         routed = self._operations.experts(x, self._layer)
         return routed.add_(self._shared.forward(x)) if self._shared else routed
+
+    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+        yield from (product_cost(self._layer.router, rows), experts_cost(self._layer, rows))
+        yield from self._shared.costs(rows, context) if self._shared else ()
 
 
 def _activation(spec: ActivationSpec) -> Activation:

@@ -1,6 +1,6 @@
 """Attention, Mamba-2 or both, sharing one input product and one output product."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from moray_kernels import Batch, Cache
 from moray_worker.checkpoint.loader import Loader
 from moray_worker.collectives import Group
 from moray_worker.layers.attention import AttentionBranch
+from moray_worker.layers.costs import Cost, cache_cost, product_cost
 from moray_worker.layers.mamba import MambaBranch
 from moray_worker.layers.shards import MixerShard
 
@@ -38,6 +39,12 @@ class Mixer:
             return self._operations.linear(mixed, self._outputs[0])
         first, second = map(self._operations.linear, outputs, self._outputs)
         return first.add_(second)
+
+    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+        yield from (product_cost(matrix, rows) for matrix in (*self._inputs, *self._outputs))
+        yield from (
+            cache_cost(branch.shape, self._operations.options, rows, context) for branch in self.branches
+        )
 
 
 def _side_by_side(like: Tensor, widths: list[int]) -> tuple[Tensor, Sequence[Tensor]]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from moray_kernels import WeightFormat, Weights
 from moray_worker.checkpoint.loader import Loader
 from moray_worker.collectives import Group
+from moray_worker.layers.costs import Cost, product_cost
 from moray_worker.layers.shards import VocabularyShard
 
 
@@ -23,6 +24,9 @@ class Vocabulary:
         rows = torch.full((vocab_size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
         self._row_of_token = rows.to(loader.operations.device)
+
+    def costs(self, rows: int) -> tuple[Cost, Cost]:
+        return product_cost(self._head, rows), Cost("sampling", 4 * rows * self.padded_size)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = token_ids if self._group.size == 1 else self._row_of_token.index_select(0, token_ids)

@@ -1,12 +1,13 @@
 """One rank's model. `forward` and `logits` never wait for the device, so CUDA graphs can capture them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from moray_kernels import Batch, Cache, Operations
 from moray_worker.layers.block import Block
+from moray_worker.layers.costs import Cost
 from moray_worker.layers.spec import ModelSpec
 from moray_worker.layers.vocabulary import Vocabulary
 from moray_worker.models.stacks import allocate_stacked
@@ -62,6 +63,12 @@ class Model:
             slot_stacks=slot_stacks,
             page_stacks=page_stacks,
         )
+
+    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+        """Of one decode step on this rank."""
+        for block in self.blocks:
+            yield from block.costs(rows, context)
+        yield from self.vocabulary.costs(rows)
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: Caches) -> Tensor:
         """`[tokens, hidden_size]`, after the final norm."""

@@ -29,6 +29,7 @@ class Limits:
     graph_rows: tuple[int, ...] = ()  # Ascending. Decode-only steps are padded to the next of these.
     most_running: int | None = None  # Set if the pool has more slots, which are for snapshots.
     prefix_cache: CacheSizes | None = None  # None turns it off.
+    prompt_tokens_beside_decodes: int | None = None  # Bounds the pause that a long prompt gives streams.
 
     @property
     def sequences(self) -> int:

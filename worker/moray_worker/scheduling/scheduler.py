@@ -94,7 +94,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run before the steps in flight are recorded."""
-        draft = _Draft(self.limits.step_tokens)
+        budget = self._budget()
+        draft = _Draft(budget)
         self.cache.start_step()
         younger = len(self.running)
         for sequence in list(self.running.values()):
@@ -107,10 +108,7 @@ class Scheduler:
         self.steps += 1
         draft.builder.move(self.cache.take_moves())
         plan = draft.builder.build(self.steps, draft.decode, draft.prefill, self.limits.graph_rows)
-        sampling, tokens = (
-            draft.decode_sampling + draft.prefill_sampling,
-            self.limits.step_tokens - draft.budget,
-        )
+        sampling, tokens = draft.decode_sampling + draft.prefill_sampling, budget - draft.budget
         return Step(plan, sampling, draft.cached_tokens, draft.queued_seconds, draft.scored, tokens)
 
     def record(self, step: Step, samples: Samples) -> Output:
@@ -145,6 +143,16 @@ class Scheduler:
                 output.endings.append(Ending(sequence.id, Reason.STOP if stopped else Reason.LENGTH))
                 self._end(sequence)
         return output
+
+    def _budget(self) -> int:
+        most, beside_decodes = self.limits.step_tokens, self.limits.prompt_tokens_beside_decodes
+        if beside_decodes is None or beside_decodes >= most:
+            return most
+        decodes = sum(
+            sequence.planned + 1 == len(sequence.tokens) + sequence.in_flight < sequence.max_length
+            for sequence in self.running.values()
+        )
+        return min(most, decodes + beside_decodes) if decodes else most
 
     def _problem_with(self, request: Request) -> str | None:
         # The coordinator validates first. These are the faults that would harm other requests.

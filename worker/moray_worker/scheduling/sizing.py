@@ -9,6 +9,7 @@ from moray_worker.settings import EngineSettings
 _GIB = 2**30
 _SPARE_SLOTS_A_SEQUENCE = 4
 _USUAL_CONTEXT = 32768
+_PROMPT_TOKENS_BESIDE_DECODES = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def wanted_limits(settings: EngineSettings, defaults: Defaults, model_positions:
             )
     elif defaults.kv_cache_tokens:
         pages = min(pages, pages_for(max(defaults.kv_cache_tokens, settings.max_model_len or 0)))
-    return Limits(slots, pages, min(longest, pages * PAGE_TOKENS), step_tokens)
+    beside_decodes = None if settings.max_num_batched_tokens else _PROMPT_TOKENS_BESIDE_DECODES
+    longest = min(longest, pages * PAGE_TOKENS)
+    return Limits(slots, pages, longest, step_tokens, prompt_tokens_beside_decodes=beside_decodes)
 
 
 def size_pools(
@@ -65,7 +68,9 @@ def size_pools(
         for_pages = max(fewest_pages * page_bytes, min(room // 2, wanted.pages * page_bytes))
         slots = max(1, min(wanted.slots, (room - for_pages) // slot_bytes))
     pages = min(wanted.pages, (room - slots * slot_bytes) // page_bytes)
-    return Limits(slots, pages, min(wanted.max_model_len, pages * PAGE_TOKENS), wanted.step_tokens)
+    return replace(
+        wanted, slots=slots, pages=pages, max_model_len=min(wanted.max_model_len, pages * PAGE_TOKENS)
+    )
 
 
 def add_prefix_cache(

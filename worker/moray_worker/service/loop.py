@@ -8,7 +8,7 @@ from typing import Any
 from moray_protos import replica_pb2
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
-from moray_worker.execution.timing import TimingError, time_decode
+from moray_worker.execution.timing import TimingError, profile_decode, time_decode
 from moray_worker.scheduling.request import Ending, Output, Reason
 from moray_worker.service.messages import request_from
 
@@ -68,17 +68,26 @@ class EngineLoop:
 
         self._tasks.put(apply)
 
-    def time_decode(self, rows: int, context: int, steps: int) -> Future[float]:
-        seconds: Future[float] = Future()
+    def time_decode(
+        self, rows: int, context: int, steps: int, profile: bool
+    ) -> Future[replica_pb2.TimeDecodeResponse]:
+        response: Future[replica_pb2.TimeDecodeResponse] = Future()
 
         def measure() -> None:
             try:
-                seconds.set_result(time_decode(self.engine, rows, context, steps))
+                timed = replica_pb2.TimeDecodeResponse(
+                    steps=steps, seconds=time_decode(self.engine, rows, context, steps)
+                )
+                for name, (seconds, floor) in (
+                    profile_decode(self.engine, rows, context).items() if profile else ()
+                ):
+                    timed.parts.add(name=name, seconds=seconds, floor_seconds=floor)
+                response.set_result(timed)
             except TimingError as error:
-                seconds.set_exception(error)
+                response.set_exception(error)
 
         self._tasks.put(measure)
-        return seconds
+        return response
 
     def _submit(self, submission: replica_pb2.Submission) -> Ending | None:
         """A request with a grammar joins the queue once that has compiled, so that no other waits for it."""

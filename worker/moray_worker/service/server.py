@@ -68,11 +68,11 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
         self, request: replica_pb2.TimeDecodeRequest, context: grpc.ServicerContext
     ) -> replica_pb2.TimeDecodeResponse:
         steps = request.steps or _TIMED_STEPS
-        seconds = self._loop.time_decode(request.rows, request.context, steps)
-        while context.is_active() and not wait([seconds], _HEARTBEAT_SECONDS).done:
+        timed = self._loop.time_decode(request.rows, request.context, steps, request.profile)
+        while context.is_active() and not wait([timed], _HEARTBEAT_SECONDS).done:
             self._abort_if_failed(context)
         try:
-            return replica_pb2.TimeDecodeResponse(steps=steps, seconds=seconds.result(0))
+            return timed.result(0)
         except (TimingError, TimeoutError) as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             raise

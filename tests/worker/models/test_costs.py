@@ -1,0 +1,30 @@
+import pytest
+
+from moray_kernels import AttentionShape, Experts, KernelOptions, Matrix, Routing
+from moray_worker.collectives import Group
+from moray_worker.layers.costs import cache_cost, experts_cost
+from tests.support.checkpoints import write_checkpoint
+from tests.support.ranks import load_on_cpu
+
+
+def test_one_token_reads_its_experts_and_many_read_all():
+    stack = Matrix(rows=4, depth=8, nbytes=1000)
+    layer = Experts(
+        router=Matrix(8, 8, 0), routing=Routing(top_k=3, shared=2), up=stack, down=stack, activation=None
+    )
+    assert experts_cost(layer, 1)[1:] == pytest.approx((2000 * 5 / 10, 2 * 5 * 64))
+    assert experts_cost(layer, 500).moved_bytes == pytest.approx(2000)
+
+
+def test_a_window_bounds_what_attention_reads():
+    shape = AttentionShape(heads=64, kv_heads=8, head_size=64, scale=1, window=128)
+    assert cache_cost(shape, KernelOptions(), rows=3, context=5000).moved_bytes == 3 * 128 * 2048
+
+
+def test_a_step_of_falcon_reads_every_matrix_but_the_embedding(tmp_path):
+    model = load_on_cpu(write_checkpoint(tmp_path, "falcon-h1"), Group())
+    costs = list(model.costs(rows=1, context=10))
+    assert {cost.part for cost in costs} == {"dense", "ssm", "attention", "sampling"}
+    embedding = 4 * model.vocab_size * model.hidden_size
+    dense = sum(cost.moved_bytes for cost in costs if cost.part == "dense")
+    assert dense == pytest.approx(model.weight_bytes - embedding, rel=0.02)
