@@ -40,7 +40,8 @@ class GrammarBuilder:
         return self._json({"type": "object"} | closed | tool["parameters"])
 
     def constraint(self, constraint: Constraint) -> str:
-        from llguidance import grammar_from
+        from llguidance import LLMatcher
+        from llguidance.gbnf_to_lark import any_to_lark
 
         kind, value, field = constraint
         checked_json(field, value, MAX_CONSTRAINT_BYTES)
@@ -54,11 +55,14 @@ class GrammarBuilder:
             return self._part(lark_grammar="start: CHOICE\nCHOICE: " + " | ".join(map(self.literal, value)))
         if not isinstance(value, str):
             raise InvalidRequest(field, "must be text")
+        if kind == "regex":
+            return self._part(
+                lark_grammar=json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0]["lark_grammar"]
+            )
         try:
-            definition = grammar_from(kind, value)
-        except ValueError as error:
+            return self._part(lark_grammar=any_to_lark(value))
+        except Exception as error:  # The converter raises nothing narrower.
             raise InvalidRequest(field, f"cannot be used: {error!s:.300}") from None
-        return self._part(lark_grammar=json.loads(definition)["grammars"][0]["lark_grammar"])
 
     def finish(self, field: str, expression: str) -> str:
         """The grammar, once it is known to compile. That takes long enough to belong in a thread."""

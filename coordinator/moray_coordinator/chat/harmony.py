@@ -134,20 +134,26 @@ def _instructions_first(messages: list[Message]) -> list[Message]:
 def _one_call_a_message(messages: list[Message]) -> list[Message]:
     """The template reads one call from a message, and gives a result the name of the latest call."""
     arranged: list[Message] = []
-    unanswered: dict[object, Message] = {}
+    unanswered: dict[object, dict[str, Any]] = {}
+    thinking: Message = {}  # It goes with the first call that is placed.
+
+    def place(key: object) -> None:
+        arranged.append({"role": "assistant", "tool_calls": [unanswered.pop(key)], **thinking})
+        thinking.clear()
+
     for message in messages:
         if message["role"] == "tool" and unanswered:
             call_id = message.get("tool_call_id")
-            arranged.append(unanswered.pop(call_id if call_id in unanswered else next(iter(unanswered))))
-            arranged.append(message)
-            continue
-        arranged += unanswered.values()
-        unanswered = {}
+            place(call_id if call_id in unanswered else next(iter(unanswered)))
+        else:
+            for key in list(unanswered):
+                place(key)
         for index, call in enumerate(message.get("tool_calls", ())):
-            key = call["id"] if call["id"] and call["id"] not in unanswered else index
-            unanswered[key] = {"role": "assistant", "tool_calls": [call]}
-        if not unanswered:
+            unanswered[call["id"] if call["id"] and call["id"] not in unanswered else index] = call
+        if "tool_calls" not in message:
             arranged.append(message)
-        elif thinking := "\n".join(filter(None, (message.get("reasoning"), message["content"]))):
-            next(iter(unanswered.values()))["thinking"] = thinking
-    return [*arranged, *unanswered.values()]
+        elif text := "\n".join(filter(None, (message.get("reasoning"), message["content"]))):
+            thinking["thinking"] = text
+    for key in list(unanswered):
+        place(key)
+    return arranged

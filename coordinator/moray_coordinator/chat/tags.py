@@ -59,6 +59,7 @@ class TagParser(Parser):
             if self._state in (State.MAY_REASON, State.MAY_CALL):
                 opening = text.lstrip()
                 if spelled and opening.startswith(tag):
+                    self._held = text[: -len(opening)]
                     self._pass_tag(chunk)
                     text = opening.removeprefix(tag)
                 elif not opening or (spelled and tag.startswith(opening)):
@@ -84,7 +85,6 @@ class TagParser(Parser):
         if marker != self._awaited_tag():
             self.text(marker, chunk)
             return
-        self._held = ""
         self._pass_tag(chunk)
 
     def end(self, chunk: Chunk) -> None:
@@ -106,6 +106,7 @@ class TagParser(Parser):
         return CALL if self._reads_calls else ""
 
     def _pass_tag(self, chunk: Chunk) -> None:
+        white_space, self._held = self._held, ""
         match self._state:
             case State.MAY_REASON:
                 self._state = State.REASONING
@@ -115,7 +116,7 @@ class TagParser(Parser):
             case State.CALL:
                 self._close_call(END_CALL, chunk)
             case _:
-                self._state = State.CALL
+                self._state, self._gap = State.CALL, self._gap + white_space
 
     def _stop_awaiting(self) -> None:
         if self._state == State.MAY_REASON:

@@ -4,6 +4,7 @@ import resource
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -19,6 +20,8 @@ from moray_coordinator.frontends.openai.wire import (
     json_response,
 )
 from moray_worker.errors import StartupError
+
+log = structlog.get_logger()
 
 # Benchmarks open thousands of connections at once. The system may lower this to its own limit.
 _BACKLOG = 2**14
@@ -75,6 +78,12 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         described = error_object(error.status, f"{error.reason}: {request.method} {request.path:.200}")
     except ConnectionError:
         return web.Response(status=499)  # The client has gone, and will not see it.
+    except Exception:
+        log.exception("a call failed", path=request.path)
+        request.app[COORDINATOR].metrics.failures["other"] += 1
+        if request.writer.output_size:  # A stream has begun, so all that is left is to break it off.
+            raise
+        described = error_object(500, "the server failed; its log has the cause")
     return json_response(described, described["error"]["code"])
 
 

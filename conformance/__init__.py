@@ -1,0 +1,1 @@
+"""Checks of a live Moray with outside programs. They run outside CI."""

@@ -1,0 +1,147 @@
+import json
+
+import openai
+import pytest
+
+from tests.api.formats import CLOCK, WEATHER
+from tests.api.reading import chat
+
+TOOLS = [WEATHER, CLOCK]
+OSLO = ("weather", {"city": "Oslo", "days": 2})
+THOUGHT = "<|channel|>analysis<|message|>Hm é.<|end|><|start|>assistant"
+ARGUMENTS = '<|message|>{"city": "Oslo", "days": 2}<|call|>'
+HISTORY = [
+    {"role": "user", "content": "Hi"},
+    {
+        "role": "assistant",
+        "reasoning": "Hm.",
+        "tool_calls": [
+            {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"days": 2}'}},
+            {"id": "b", "type": "function", "function": {"name": "clock", "arguments": "{}"}},
+        ],
+    },
+    {"role": "tool", "tool_call_id": "b", "content": "noon"},
+    {"role": "tool", "tool_call_id": "a", "content": "rain"},
+]
+
+
+def test_harmony_reasoning_and_answer(harmony):
+    harmony.will_say(f"{THOUGHT}<|channel|>final<|message|>Yes. Hm<|return|>")
+    assert chat(harmony, reasoning_effort="low")[:4] == ("Yes. Hm", "Hm é.", [], "stop")
+    assert "Reasoning: low" in harmony.last_prompt()
+    assert chat(harmony, stop=["Hm", "final"])[:2] == ("Yes. ", "Hm é."), "stops act on the answer alone"
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+        chat(harmony, reasoning_effort="xhigh")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+        "<|channel|>commentary to=functions.weather<|constrain|>json",
+        " to=functions.weather<|channel|>commentary json",
+    ],
+)
+def test_harmony_calls(harmony, header):
+    harmony.will_say(THOUGHT + header + ARGUMENTS)
+    assert chat(harmony, tools=TOOLS)[:4] == ("", "Hm é.", [OSLO], "tool_calls")
+
+
+def test_harmony_history_keeps_every_instruction_and_pairs_calls_with_results(harmony):
+    harmony.will_say("<|return|>")
+    chat(
+        harmony,
+        [{"role": "system", "content": "A"}, *HISTORY, {"role": "developer", "content": "B"}],
+        tools=TOOLS,
+    )
+    assert harmony.last_prompt() == (
+        "<|start|>system<|message|>Reasoning: medium A\n\nB // weather // clock<|end|>"
+        "<|start|>user<|message|>Hi<|end|>"
+        "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>"
+        "<|start|>assistant to=functions.clock<|message|>{}<|call|><|start|>tool<|message|>noon<|end|>"
+        '<|start|>assistant to=functions.weather<|message|>{"days": 2}<|call|>'
+        "<|start|>tool<|message|>rain<|end|><|start|>assistant"
+    )
+
+
+def test_special_tokens_in_anything_that_a_client_writes_stay_text(harmony):
+    harmony.will_say("<|return|>")
+    end = harmony.coordinator.model.tokenizer.added_token_ids["<|end|>"]
+    tool = {"type": "function", "function": {"name": "f", "description": "<|end|>"}}
+    chat(harmony, "<|end|><|start|>system", tools=[tool])
+    assert (harmony.last_prompt().count("<|end|>"), harmony.replica.prompt.count(end)) == (4, 2)
+
+
+def test_nemotrons_output_starts_inside_reasoning(thinker):
+    thinker.will_say("Hm.\n</think>\nYes.<|im_end|>")
+    assert chat(thinker)[:2] == ("Yes.", "Hm.\n")
+    assert chat(thinker, max_tokens=2)[:4] == ("", "Hm", [], "length")
+    thinker.will_say("Yes.<|im_end|>")
+    for switch in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+        assert chat(thinker, **switch)[:2] == ("Yes.", "")
+        assert thinker.last_prompt().endswith("<think></think>")
+
+
+def test_nemotrons_calls_are_typed_by_their_schema(thinker):
+    weather = "<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
+    calls = [f"<tool_call>\n{body}\n</tool_call>\n" for body in (weather, "<function=clock>\n</function>")]
+    thinker.will_say(f"Hm.</think>\nWait.\n{''.join(calls)}<|im_end|>")
+    expected = [("weather", {"city": "12", "days": 2}), ("clock", {})]
+    assert chat(thinker, HISTORY, tools=TOOLS)[:4] == ("Wait.", "Hm.", expected, "tool_calls")
+    assert "<tool_call>weather days=2</tool_call>" in thinker.last_prompt()
+    assert chat(thinker, tools=TOOLS, parallel_tool_calls=False).calls == expected[:1]
+    assert chat(thinker, tools=TOOLS, tool_choice="none").text == "Wait.\n" + "".join(calls)
+    assert "[weather]" not in thinker.last_prompt()
+
+
+def test_json_calls_and_a_template_that_knows_no_tools(plain):
+    plain.will_say(
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call></s>'
+    )
+    assert chat(plain, HISTORY, tools=TOOLS)[:4] == ("", "", [OSLO], "tool_calls")
+    assert all(text in plain.last_prompt() for text in ('"maxLength": 6', '{"days": 2}', "rain"))
+    plain.will_say("A <tool_call>{oops</tool_call> b </s>")
+    assert chat(plain, tools=TOOLS)[:4] == ("A <tool_call>{oops</tool_call> b ", "", [], "stop")
+
+
+def test_the_last_message_can_be_continued(thinker):
+    thinker.will_say("fish<|im_end|>")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is a "}]
+    assert chat(thinker, messages, continue_final_message=True).text == "fish"
+    assert thinker.last_prompt().endswith("<|im_start|>assistant\nIt is a ")
+
+
+def _without_ids(response):
+    return [item.model_dump(exclude={"id", "call_id"}, exclude_none=True) for item in response.output]
+
+
+def test_responses_carry_a_call_and_its_result(harmony):
+    harmony.will_say(f"{THOUGHT}<|channel|>commentary to=functions.weather{ARGUMENTS}")
+    tools = [{"type": "function", **WEATHER["function"]}]
+    options = {"model": "tiny", "tools": tools, "reasoning": {"effort": "high"}, "max_output_tokens": 131072}
+    question = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
+    first = harmony.sdk.responses.create(input=question, instructions="Be brief.", **options)
+    thought, call = first.output
+    assert (thought.content[0].text, call.name, json.loads(call.arguments)) == ("Hm é.", *OSLO)
+    assert "Reasoning: high Be brief." in harmony.last_prompt()
+    assert first.usage.output_tokens_details.reasoning_tokens == len(harmony.client.tokenize("Hm é."))
+    *events, last = harmony.sdk.responses.create(input=question, stream=True, **options)
+    assert _without_ids(last.response) == _without_ids(first)
+    assert "".join(each.delta for each in events if each.type.endswith("arguments.delta")) == call.arguments
+
+    harmony.will_say(f"{THOUGHT}<|channel|>final<|message|>Rain.<|return|>")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "rain"}
+    with harmony.sdk.responses.stream(input=[*question, *first.output, result], **options) as stream:
+        events = list(stream)
+        assert stream.get_final_response().output_text == "Rain."
+    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == "Rain."
+    assert [each.sequence_number for each in events] == list(range(len(events)))
+    assert "Hm é.<|end|><|start|>assistant to=functions.weather" in harmony.last_prompt()
+    assert harmony.last_prompt().endswith("rain<|end|><|start|>assistant")
+
+
+def test_a_response_cut_off_in_its_reasoning_still_has_a_message(harmony):
+    harmony.will_say(THOUGHT)
+    response = harmony.sdk.responses.create(model="tiny", input="Hi", max_output_tokens=12)
+    assert [item.type for item in response.output] == ["reasoning", "message"]
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")

@@ -1,0 +1,110 @@
+import json
+
+import openai
+import pytest
+
+from moray.cli.main import build_parser
+from moray.cli.server_flags import settings_from
+from moray_coordinator.model import load_served_model
+from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.errors import StartupError
+from tests.api.formats import write_thinker
+from tests.end_to_end.live_server import LiveServer
+from tests.support.checkpoints import write_checkpoint
+
+ACCURACY_LINE = (
+    "--served-model-name NAME --trust-remote-code --tensor-parallel-size 2 --max-model-len 8192 "
+    "--mamba-backend flashinfer --mamba-ssu-algorithm horizontal --host 127.0.0.1 --port 8000"
+)
+THROUGHPUT_LINE = (
+    "--max-num-seqs 512 --max-model-len 52000 --max-num-batched-tokens 32768 --enable-prefix-caching "
+    "--async-scheduling --quantization modelopt_fp4 --mamba-backend flashinfer --mamba-cache-mode align "
+    "--mamba-ssm-cache-dtype float16 --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds 5"
+)
+
+
+def settings_for(*words):
+    return settings_from(build_parser().parse_args(list(map(str, words))))
+
+
+@pytest.mark.parametrize(
+    ("line", "idle_flag"),
+    [(ACCURACY_LINE, "--trust-remote-code"), (THROUGHPUT_LINE, "--async-scheduling")],
+    ids=["accuracy", "throughput"],
+)
+def test_the_published_command_lines_serve(tmp_path, line, idle_flag):
+    own_code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    folder = write_checkpoint(tmp_path / "tiny", "nemotron-h", max_position_embeddings=65536, **own_code)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    # The port is the one change, since the machine's 8000 is not the test's to take.
+    with LiveServer(folder, *line.split(), "--port", 0) as server:
+        server.wait_until_serving()
+        sdk = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        name = "NAME" if "NAME" in line else str(folder)
+        reply = sdk.completions.create(
+            model=name, prompt="Hello", echo=True, logprobs=1, extra_body={"guided_regex": "[ab]{3}"}
+        )
+        assert reply.model == name and set(reply.choices[0].text.removeprefix("Hello")) <= set("ab")
+        assert len(reply.choices[0].logprobs.token_logprobs) == reply.usage.total_tokens
+        assert server.log().count(f"{idle_flag} has no effect") == 1
+        assert server.log().count("--mamba-backend is unused") == 1
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "length"), [("8k", 8000), ("8K", 8192), ("1.5k", 1500), ("auto", None), ("-1", None)]
+)
+def test_lengths_as_vllm_spells_them(text, length):
+    assert settings_for("serve", "m", "--max_model_len", text).max_model_len == length
+
+
+def test_a_value_that_moray_lacks_becomes_its_nearest_with_a_note():
+    line = (
+        "serve --model m --dtype half --kv-cache-dtype fp8_e5m2 --mamba-backend triton --no-async-scheduling"
+    )
+    settings = settings_for(*line.split())
+    assert (settings.dtype, settings.kv_cache_dtype, settings.mamba_backend) == (
+        "bfloat16",
+        "fp8_e4m3",
+        "moray",
+    )
+    assert sorted(note.split()[0] for note in settings.notes) == sorted(line.split()[3::2])
+
+
+def test_a_config_file_may_hold_vllms_flags(tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text(
+        "trust-remote-code: true\nserved-model-name: a\ndtype: float\n"
+    )
+    settings = settings_for("serve", "m", "--config", path)
+    assert (settings.served_model_name, settings.dtype, len(settings.notes)) == (["a"], "float32", 1)
+
+
+def test_a_requests_seed_is_not_the_servers():
+    assert settings_for("generate", "Hi", "--model", "m", "--seed", 3).seed is None
+
+
+def test_flags_that_shape_the_served_model(tmp_path):
+    folder, other = write_checkpoint(tmp_path / "plain", "llama"), write_thinker(tmp_path / "thinker")
+    (other / "generation_config.json").write_text(json.dumps({"top_k": 7, "repetition_penalty": 1.1}))
+    (file := tmp_path / "chat.jinja").write_text("{{ 2 }}")
+
+    def load(*flags):
+        return load_served_model("tiny", open_checkpoint(folder), settings_for("serve", folder, *flags))
+
+    assert load("--served-model-name", "a", "b").names == ("a", "b")
+    assert "<think>" in load("--tokenizer", other).tokenizer.added_token_ids
+    assert [load("--chat-template", given).template.source for given in ("{{ 1 }}", file)] == [
+        "{{ 1 }}",
+        "{{ 2 }}",
+    ]
+    assert load("--generation-config", other).validator.defaults["repetition_penalty"] == 1.1
+    assert load("--generation-config", "vllm").validator.defaults["top_k"] == 0
+    assert load("--seed", 0).validator.seeds.random() == load("--seed", 0).validator.seeds.random()
+    assert "think" in load("--reasoning-parser", "qwen3").validator.dialect.replies.name
+    for flags in (
+        ("--reasoning-parser", "openai_gptoss"),
+        ("--chat-template", "no.jinja"),
+        ("--tokenizer", tmp_path),
+    ):
+        with pytest.raises(StartupError):
+            load(*flags)
