@@ -22,6 +22,8 @@ ENV HF_HOME=/srv/moray/models
 # metadata address.
 ENV RAY_USAGE_STATS_ENABLED=0
 ENV RAY_USAGE_STATS_REPORT_URL=none:
+# It also leaves ranks their usual priority.
+ENV RAY_worker_niceness=0
 
 # A new volume takes its owner and its content from the folder that it covers.
 ARG ARCHITECTURES="sm_80 sm_86 sm_89 sm_90a"

@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import ssl
 import subprocess
 import urllib.error
@@ -65,6 +66,17 @@ def test_the_key_guards_both_protocols_and_not_the_probes(folder):
             channel.unary_unary("/moray.v1.Cluster/GetStatus")(b"", timeout=30)
         assert health_of(server.address) == "SERVING"
         assert server.client.generate("A", max_tokens=2).text == "AA"
+
+
+def test_a_malformed_request_does_not_put_its_key_in_the_log(folder, caplog):
+    with FakeFleet(folder, **KEYS) as server:
+        host, port = server.url.removeprefix("http://").split(":")
+        with socket.create_connection((host, port), timeout=60) as connection:
+            connection.sendall(
+                b"GET /version HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer user-secret\x01\r\n\r\n"
+            )
+            assert b" 400 " in connection.recv(100)
+    assert "user-secret" not in caplog.text
 
 
 def test_status_and_scale_over_tls_where_scaling_needs_its_own_key(folder, certificate, monkeypatch):

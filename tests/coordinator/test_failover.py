@@ -5,11 +5,14 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import moray
 from moray_coordinator.replicas import fleet
+from moray_coordinator.replicas.blame import Blame
+from moray_coordinator.replicas.generation import Generation
 from tests.coordinator.fake_fleet import POISON, FakeFleet
 from tests.coordinator.harness import health_of, run
 from tests.waiting import wait_until
@@ -96,6 +99,14 @@ def test_a_request_that_kills_replicas_fails_alone(folder, replicas):
             poison.result()
         assert [other.result().token_ids for other in others] == [echo(60)] * 8
         assert server.pool.lost_replicas == 3
+
+
+def test_a_request_that_only_queued_on_dying_replicas_is_not_blamed():
+    blame = Blame()
+    first, queued = Generation(None, None), Generation(None, None)
+    link = SimpleNamespace(generations={1: first, 2: queued}, info=SimpleNamespace(max_num_seqs=1))
+    assert [blame.judge(link) for _ in range(3)] == [{}, {}, {first: 3}]
+    assert not blame.is_suspect(queued)
 
 
 def test_requests_wait_for_a_restart_while_only_readiness_fails(folder):

@@ -1,4 +1,4 @@
-"""Installs the last commit as users would. It downloads torch, so `make check-install` runs it, and CI does not."""
+"""Installs the last commit as users would. That is too slow for CI, so `make check-install` runs it."""
 
 import json
 import os

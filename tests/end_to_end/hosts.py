@@ -73,9 +73,8 @@ class Host:
         self._inside = (
             f"nsenter --target {self._init.pid} --user --net --pid --mount --uts --preserve-credentials"
         )
-        _run(
-            f"{self._in_hub} ip link add name {name} master hub up type veth peer name eth0 netns {holder.pid}"
-        )
+        far_end = f"peer name eth0 netns {holder.pid}"
+        _run(f"{self._in_hub} ip link add name {name} master hub up type veth {far_end}")
         _run(f"{self._inside} ip address add {address}/24 dev eth0")
         _run(f"{self._inside} ip link set eth0 up")
 

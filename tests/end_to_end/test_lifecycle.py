@@ -63,7 +63,7 @@ def test_a_lone_replica_is_replaced_then_joined_by_another_and_ctrl_c_drains_bot
         for stream in streams:
             check_greedy(PROMPT, stream.finish(), 100)
         assert server.process.wait(60) == 0
-        assert events_in(server.log(), "draining")
+        assert "draining" in [json.loads(line)["event"] for line in server.log().splitlines()]
         wait_until(lambda: not server.descendants(), seconds=15)
         assert not ray_folder.exists()
 
@@ -114,17 +114,7 @@ def test_a_ranks_refusal_stops_the_start_with_one_line(folder):
 def test_generate_prints_only_the_reply_and_no_process_of_it_connects_beyond_loopback(folder, tmp_path):
     flags = ["--model", folder, *ON_CPU, "-tp", 2, "--max-tokens", 5, "--ignore-eos", "--json"]
     trace = tmp_path / "trace"
-    tracer = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-o",
-        trace,
-        "-s",
-        "0",
-        "-e",
-        "trace=connect,sendto,sendmsg,sendmmsg",
-    ]
+    tracer = ["strace", "-f", "--seccomp-bpf", f"--output={trace}", "--trace=connect,sendto,sendmsg,sendmmsg"]
     can_trace = shutil.which("strace") and not subprocess.run([*tracer, "true"]).returncode
     command = (tracer if can_trace else []) + moray_command("generate", "Hi", *flags)
     reply = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=500).stdout)

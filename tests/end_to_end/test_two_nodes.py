@@ -19,8 +19,8 @@ from moray_coordinator.cluster.reservation import Reservation
 ray.init("first:6379")
 for reservation in [Reservation(2, 0.5, 0), Reservation(2, 0.5, 0)]:
     asyncio.run(reservation.acquire(print))
-print("nodes:", [len(set(each["bundles_to_node_id"].values())) for each in ray.util.placement_group_table().values()
-                 if each["state"] == "CREATED"])
+groups = [each for each in ray.util.placement_group_table().values() if each["state"] == "CREATED"]
+print("nodes:", [len(set(group["bundles_to_node_id"].values())) for group in groups])
 """
 
 

@@ -84,27 +84,29 @@ def join_group(
     *,
     listener: socket.socket | None = None,
     host: str = "127.0.0.1",
+    file: str | None = None,
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
 ) -> Group:
     """Meet the other ranks at `address`, where rank 0's `listener` is bound; the group takes it over.
 
-    `host` is this rank's own address, the only one that gloo listens on.
+    `host` is this rank's own address, the only one that gloo listens on. Ranks on one host can meet through
+    a new `file` instead, since TCPStore asks DNS for the name of its peer, even on loopback.
     """
+    if listener is not None and (size == 1 or file):
+        listener.close()
     if size == 1:
-        if listener is not None:
-            listener.close()
         return Group()
     if (rank == 0) != (listener is not None):
         raise ValueError("rank 0, and no other, passes the listener")
     timeout = timedelta(seconds=timeout_seconds)
     try:
-        store = dist.TCPStore(
-            *address,
-            size,
-            is_master=rank == 0,
-            timeout=timeout,
-            master_listen_fd=listener.detach() if listener else None,
-        )
+        store: dist.Store
+        if file:
+            store = dist.FileStore(file, size)
+            store.set_timeout(timeout)
+        else:
+            descriptor = listener.detach() if listener else None
+            store = dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=descriptor)
         gloo = _connect_gloo(dist.PrefixStore("gloo", store), rank, size, host, timeout)
         if device.type == "cuda":
             _connect_nccl(dist.PrefixStore("nccl", store), rank, size, host, timeout, device)

@@ -46,11 +46,11 @@ class Rank:
         self._error: Exception | None = None
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
 
-    def open_rendezvous(self, secret: str = "") -> Rendezvous:
+    def open_rendezvous(self, secret: str = "", store_file: str | None = None) -> Rendezvous:
         """Binds rank 0's ports and keeps them, so that no other process can take them meanwhile."""
         store, plans = (socket.create_server((self._host, 0)) for _ in range(2))
         self._listeners = store, plans
-        return Rendezvous(self._host, store.getsockname()[1], plans.getsockname()[1], secret)
+        return Rendezvous(self._host, store.getsockname()[1], plans.getsockname()[1], secret, store_file)
 
     def start(self, rendezvous: Rendezvous) -> None:
         threading.Thread(target=self._run, args=(rendezvous,), name="engine", daemon=True).start()

@@ -11,6 +11,7 @@ class Rendezvous:
     store_port: int
     plan_port: int
     secret: str = field(default="", repr=False)  # Rank 0 obeys only those who know it.
+    store_file: str | None = None  # Ranks on one host meet through this, and not on `store_port`.
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ import asyncio
 import logging
 import os
 import secrets
+import signal
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -43,6 +45,7 @@ async def _connected(connect: Callable[[], None]) -> AsyncIterator[None]:
     with ThreadPoolExecutor(1, "ray") as thread:
         try:
             await loop.run_in_executor(thread, connect)
+            _take_back_output()
             yield
         finally:
             await loop.run_in_executor(thread, _stop)
@@ -56,7 +59,8 @@ def _start(folder: Path, ranks: int) -> None:
         try:
             ray.init(
                 address="local",
-                num_cpus=ranks,  # Ray starts a process for each at once, and each becomes a rank.
+                # Ray starts a process for each at once, and each becomes a rank.
+                num_cpus=min(ranks, os.cpu_count() or 1),
                 object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 logging_level=logging.ERROR,
@@ -79,6 +83,17 @@ def _join(address: str) -> None:
             f"cannot join the Ray cluster at {address}, which needs its token and one of its nodes on this "
             f"host: {' '.join(str(error).split())}"
         ) from None
+
+
+def _take_back_output() -> None:
+    """Ray would treat SIGTERM as a crash and print a stack, and print its warnings among the results."""
+    import ray
+
+    def report(message: dict[str, Any], ignore_prefix: bool) -> None:
+        log.warning("Ray reports a problem", cause=" ".join(message["lines"]))
+
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+    ray._private.worker.print_to_stdstream = report
 
 
 def _stop() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import sys
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import ray
 import structlog
 
+from moray_coordinator.cluster import janitor
 from moray_coordinator.cluster.reservation import Reservation
 from moray_coordinator.replicas.fleet import RankPlace, Replica
 from moray_coordinator.settings import ServerSettings
@@ -78,7 +80,7 @@ async def placed_replica(
             environment = _rank_environment(settings, index)
             logs = {"log_level": settings.log_level, "readable_logs": sys.stderr.isatty()}
             await reservation.add_rank(environment, settings.ranks, engine, index, **logs)
-        yield await _start(reservation.actors, replica, secret)
+        yield await _start(reservation.actors, replica, secret, _store_file(settings))
     except StartupError:
         await asyncio.sleep(_LOG_FORWARDING_SECONDS)  # The ranks' last lines may say more.
         raise
@@ -95,9 +97,13 @@ def _rank_environment(settings: ServerSettings, index: int) -> dict[str, str]:
     return environment
 
 
-async def _start(actors: list[Any], replica: Replica, secret: str) -> str:
+def _store_file(settings: ServerSettings) -> str | None:
+    return None if settings.ray_address else f"{os.environ[janitor.MARK]}/store-{uuid.uuid4().hex}"
+
+
+async def _start(actors: list[Any], replica: Replica, secret: str, store_file: str | None) -> str:
     replica.ranks = [RankPlace(*place) for place in await _call(actors, "place")]
-    [rendezvous] = await _call(actors[:1], "open_rendezvous", secret)
+    [rendezvous] = await _call(actors[:1], "open_rendezvous", secret, store_file)
     await _call(actors, "start", rendezvous)
     while True:
         statuses: list[RankStatus] = await _call(actors, "status")

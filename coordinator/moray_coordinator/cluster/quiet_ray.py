@@ -23,12 +23,14 @@ DRIVER_ENVIRONMENT = {
     # Ranks' log lines arrive as they were written.
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_SCHEDULER_EVENTS": "0",  # Moray says itself what it waits for.
 }
 _NODE_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "SPT_NOENV": "1",  # Ray's process titles would overwrite the environment, which the janitor reads.
     # Ray would otherwise kill a rank when another program fills the host's memory.
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other program would keep a rank from feeding its GPU.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }

@@ -74,12 +74,13 @@ class Reservation:
 
     def _describe_shortage(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()
-        return "waiting for " + " and ".join(
+        needs = " and ".join(
             f"{each * self._size:g} {kind} "
             f"(the cluster has {total.get(kind, 0):g}, with {free.get(kind, 0):g} free)"
             for kind, each in self._bundle.items()
             if each >= 0.01
         )
+        return f"waiting for {needs or 'Ray'}"
 
     def _release(self) -> None:
         for actor in self.actors:

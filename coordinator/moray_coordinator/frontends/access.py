@@ -55,9 +55,9 @@ class Access:
 
     def http_guards(self) -> list[Middleware]:
         @web.middleware
-        async def guard(call: web.Request, handler: Handler) -> web.StreamResponse:
-            if call.path in _OPEN_PATHS or self.admits(call.headers.get("Authorization", "")):
-                return await handler(call)
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if request.path in _OPEN_PATHS or self.admits(request.headers.get("Authorization", "")):
+                return await handler(request)
             refusal = json_response(error_object(401, _REFUSAL), 401)
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal

@@ -1,11 +1,13 @@
 """The HTTP server: its limits, its routes, and the one shape of its errors."""
 
+import logging
 import resource
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from moray_coordinator.coordinator import Coordinator
@@ -46,6 +48,7 @@ async def serve_http(
     runner = web.AppRunner(
         app,
         access_log=None,
+        logger=_server_log(),
         handler_cancellation=True,  # A client that hangs up frees its request.
         keepalive_timeout=_KEEPALIVE_SECONDS,
         shutdown_timeout=1,
@@ -91,6 +94,15 @@ async def _echo_request_id(call: web.Request, response: web.StreamResponse) -> N
     given = call.headers.get("X-Request-Id", "")
     if given and given.isascii() and given.isprintable():
         response.headers["X-Request-Id"] = given
+
+
+def _server_log() -> logging.Logger:
+    logger = logging.getLogger(__name__)
+    # aiohttp's complaint about a malformed request quotes it, key and all. The client is told instead.
+    logger.filters = [
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    ]
+    return logger
 
 
 def _raise_open_file_limit() -> None:

@@ -3,9 +3,9 @@
 A request earns a strike when its replica dies before giving it a few more tokens. With two strikes it is a
 suspect. A replica runs only one suspect at a time, beside any number of other requests, until that suspect
 has had those few tokens. If the replica dies meanwhile, the suspect fails, and no other earns a strike.
+A request that was too far back in the queue to have run is never to blame.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,7 @@ from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 
 _STRIKES_OF_A_SUSPECT = 2
-_CLEARING_TOKENS = 16
+_CLEARING_TOKENS = 4
 _MOST_LOSSES = 8  # For a request that kills each replica only after it has been cleared.
 
 
@@ -42,16 +42,18 @@ class Blame:
     def try_on(self, link: ReplicaLink, suspect: Generation) -> None:
         self._on_trial[link] = suspect
 
-    def judge(self, generations: Collection[Generation]) -> dict[Generation, int]:
+    def judge(self, link: ReplicaLink) -> dict[Generation, int]:
         """Of the requests on a replica that has died, those that must fail, with their counts of losses."""
         guilty = {}
-        suspects = set(filter(self.is_suspect, generations))
+        generations = list(link.generations.values())
+        could_have_run = set(generations[: link.info.max_num_seqs])
+        suspects = set(filter(self.is_suspect, could_have_run))
         for generation in generations:
             record = self._records.setdefault(generation, _Record())
             record.losses += 1
             if len(generation.tokens) >= record.tokens_at_last_loss + _CLEARING_TOKENS:
                 record.strikes = 0
-            elif not suspects:
+            elif generation in could_have_run and not suspects:
                 record.strikes += 1
             record.tokens_at_last_loss = len(generation.tokens)
             if generation in suspects or record.losses >= _MOST_LOSSES:

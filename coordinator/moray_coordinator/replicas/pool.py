@@ -126,7 +126,7 @@ class ReplicaPool:
         log.error("replica lost", replica=link.number, cause=cause, requests=len(link.generations))
         self.lost_replicas += 1
         self._why_unavailable = f"the replica was lost: {cause}"
-        for generation, losses in self._blame.judge(link.generations.values()).items():
+        for generation, losses in self._blame.judge(link).items():
             del link.generations[generation.id]
             generation.end(GenerationFailed(f"{losses} replicas died while running this request: {cause}"))
 

@@ -209,3 +209,10 @@ def test_a_long_prompt_is_read_in_smaller_steps_only_while_another_request_decod
         loop.step()
         sizes += [loop.in_flight[0].tokens] if loop.in_flight else []
     assert sizes == [64, 21, 21, 21, 64, 64, 52]
+
+
+def test_requests_from_a_lost_replica_queue_in_order_ahead_of_new_ones():
+    scheduler = Scheduler(Limits(slots=1, pages=20, max_model_len=100, step_tokens=8), VOCAB)
+    for request_id, generated in enumerate([(), (3,), (), (4, 5)]):
+        scheduler.submit(Request(request_id, [1, 2], 10, generated=generated))
+    assert list(scheduler.waiting) == [1, 3, 0, 2]

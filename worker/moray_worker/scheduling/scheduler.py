@@ -13,7 +13,7 @@ flight, because the device runs steps in order and the new owner's first step co
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 import structlog
 
@@ -78,7 +78,13 @@ class Scheduler:
             return Ending(request.id, Reason.STOP)
         if len(sequence.tokens) >= sequence.max_length:
             return Ending(request.id, Reason.LENGTH)
-        self.waiting[request.id] = sequence
+        if request.generated:  # It comes from a lost replica, and its reader is waiting in mid-sentence.
+            begun = list(takewhile(lambda each: each.has_output, self.waiting.values()))
+            self.waiting[request.id] = sequence
+            for each in reversed([*begun, sequence]):
+                self.waiting.move_to_end(each.id, last=False)
+        else:
+            self.waiting[request.id] = sequence
         if request.adjustments:
             self.adjusted.add(request.id)
         self.cache.announce(sequence)

@@ -43,6 +43,10 @@ class SequenceState:
         self.ended = False
 
     @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > len(self.request.prompt)
+
+    @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None and len(self.tokens) == len(self.request.prompt)
 

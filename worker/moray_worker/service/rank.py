@@ -40,7 +40,8 @@ def run_rank(
         torch.set_num_threads(max(1, min(cores // size, torch.get_num_threads())))  # Or OMP_NUM_THREADS.
     reporter.progress("joining the other ranks" if size > 1 else "starting")
     store = (rendezvous.host, rendezvous.store_port)
-    group = join_group(rank, size, store, device, listener=listeners[0] if listeners else None, host=host)
+    listener = listeners[0] if listeners else None
+    group = join_group(rank, size, store, device, listener=listener, host=host, file=rendezvous.store_file)
     runner = start_runner(settings, group=group, progress=reporter.progress)
     info = describe(runner)
     _quieten_garbage_collector()
