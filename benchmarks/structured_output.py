@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from moray_coordinator.grammar import GrammarBuilder
@@ -43,7 +44,7 @@ def step_seconds(engine: Engine, plain_rows: int, steps: int, adjustments: Adjus
         endings = engine.step().endings
         assert not any(ending.message for ending in endings), endings
         times.append(time.perf_counter())
-    return [later - earlier for earlier, later in zip(times[2:-3], times[3:-2], strict=True)]
+    return [later - earlier for earlier, later in pairwise(times[2:-2])]
 
 
 def main() -> None:

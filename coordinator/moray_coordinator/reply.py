@@ -48,6 +48,10 @@ class Reply:
             if not self._finish_reason:
                 self._metrics.successes["abort"] += 1
 
+    def pace_for_grpc(self) -> None:
+        """Says that each chunk will be a gRPC message, which the pacer has to space out."""
+        self._generation.streams_over_grpc = True
+
     def abort(self) -> None:
         """Ends the reply from outside. Its reader gets the tokens so far, and that finish reason."""
         if self._generation.ending is None:

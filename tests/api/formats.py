@@ -25,7 +25,8 @@ HARMONY_TEMPLATE = """\
 {%- for tool in tools or [] %} {{ '// ' + tool.function.description + tool.function.name }}{% endfor %}<|end|>
 {%- for message in messages %}
 {%- if 'tool_calls' in message %}
-{%- if message.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ message.thinking }}<|end|>{% endif %}
+{%- if message.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ message.thinking }}<|end|>
+{%- endif %}
 {%- set call = message.tool_calls[0].function %}
 <|start|>assistant to=functions.{{ call.name }}<|message|>{{ call.arguments | tojson }}<|call|>
 {%- elif message.role != 'system' %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>

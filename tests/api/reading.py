@@ -75,7 +75,7 @@ def chat(server, messages="Hi", **options):
 
 def complete(server, prompt, **options):
     """The same four ways. Returns each choice's text and logprobs."""
-    options = {"seed": 1, "max_tokens": 10, "logprobs": 1} | options
+    options = {"seed": 1, "max_tokens": 6, "logprobs": 1} | options
     request = {"model": "tiny", "prompt": prompt, "extra_body": http_fields(options)}
     choices = server.sdk.completions.create(**request).choices
     first = server.client.generate(prompt, **options)

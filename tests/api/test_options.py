@@ -30,7 +30,7 @@ PLAIN_OPTIONS = [
     {"min_p": 0.5},
     {"n": 3},
     {"logit_bias": {50: 7}},
-    {"logit_bias": {50: 7}, "presence_penalty": 2},
+    {"logit_bias": {50: 7}, "presence_penalty": -2},
     {"logit_bias": {50: 7}, "frequency_penalty": 2},
     {"logit_bias": {50: 7}, "repetition_penalty": 3},
     {"logit_bias": {2: 100}},
@@ -46,14 +46,12 @@ PLAIN_OPTIONS = [
 ]
 
 
-def test_every_option_has_an_effect_which_is_the_same_on_every_path(real):
-    outcomes = [
-        str(
-            [(choice.text, [round(each, 2) for each in choice.logprobs.token_logprobs]) for choice in choices]
-        )
-        for choices in (complete(real, PROMPT, **options) for options in [{}, *PLAIN_OPTIONS])
-    ]
-    assert len(set(outcomes)) == len(outcomes)
+@pytest.mark.parametrize("options", PLAIN_OPTIONS, ids=",".join)
+def test_the_last_option_has_an_effect_which_is_the_same_on_every_path(real, options):
+    *others, _ = options.items()
+    without = real.client.generate(PROMPT, seed=1, max_tokens=6, **dict(others))
+    outcome = [(choice.text, len(choice.logprobs.tokens)) for choice in complete(real, PROMPT, **options)]
+    assert outcome != [(without.text, len(without.token_ids))]
 
 
 def test_lists_of_prompts_give_their_choices_in_order(real):

@@ -83,7 +83,8 @@ def test_nemotrons_output_starts_inside_reasoning(thinker):
 
 
 def test_nemotrons_calls_are_typed_by_their_schema(thinker):
-    weather = "<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
+    parameters = "<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>"
+    weather = f"<function=weather>\n{parameters}\n</function>"
     calls = [f"<tool_call>\n{body}\n</tool_call>\n" for body in (weather, "<function=clock>\n</function>")]
     thinker.will_say(f"Hm.</think>\nWait.\n{''.join(calls)}<|im_end|>")
     expected = [("weather", {"city": "12", "days": 2}), ("clock", {})]

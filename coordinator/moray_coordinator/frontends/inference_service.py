@@ -51,6 +51,8 @@ class InferenceService:
     async def GenerateStream(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
         request = await self._coordinator.validate(request_from(message))
         with self._coordinator.replies_to(request) as replies:
+            for reply in replies.all:
+                reply.pace_for_grpc()
             async for index, chunk in replies.chunks():
                 await context.write(response_from(index, chunk, replies.all[index]))
 

@@ -172,6 +172,8 @@ def _request(message: pb.GenerateRequest) -> Request:
 
 async def _send(replies: Replies, streams: bool, context: ServicerContext) -> None:
     joined = [JoinedChunks() for _ in replies.all]
+    for reply in replies.all if streams else ():
+        reply.pace_for_grpc()
     async for index, chunk in replies.chunks():
         reply = replies.all[index]
         joined[index].add(chunk)

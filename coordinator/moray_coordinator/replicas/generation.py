@@ -23,6 +23,7 @@ class Generation:
         self.queued_seconds = 0.0
         self.cached_tokens = 0
         self.ending: FinishReason | RequestError | None = None
+        self.streams_over_grpc = False
         self._pacer = pacer
         self._reader: asyncio.Future[None] | None = None
         self._wake_scheduled = False
@@ -36,7 +37,7 @@ class Generation:
             self._wake()
         else:
             self._wake_scheduled = True
-            self._pacer.schedule(self._wake)
+            self._pacer.schedule(self._wake, self.streams_over_grpc)
 
     def end(self, ending: FinishReason | RequestError) -> None:
         self.ending = ending

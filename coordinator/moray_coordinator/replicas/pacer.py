@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-HOLD_SECONDS = 0.043
+HOLD_SECONDS = 0.040
 LEAST_WAKES_PER_SECOND = 4000
 _TICK_SECONDS = 0.001
 
@@ -18,15 +18,15 @@ _TICK_SECONDS = 0.001
 class Pacer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._waiting: deque[tuple[Callable[[], None], bool]] = deque()
         self._longest_line = 0  # Since the line was last empty.
         self._credit = 0.0
         self._credited_at = clock()
 
-    def schedule(self, wake: Callable[[], None]) -> None:
+    def schedule(self, wake: Callable[[], None], writes_grpc: bool = False) -> None:
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self._run)
-        self._waiting.append(wake)
+        self._waiting.append((wake, writes_grpc))
 
     def _run(self) -> None:
         self._longest_line = max(self._longest_line, len(self._waiting))
@@ -34,9 +34,11 @@ class Pacer:
         now = self._clock()
         self._credit = min(self._credit + rate * (now - self._credited_at), rate * HOLD_SECONDS)
         self._credited_at = now
-        if self._credit >= 1:
+        writes_grpc = False
+        while self._credit >= 1 and self._waiting and not writes_grpc:
             self._credit -= 1
-            self._waiting.popleft()()
+            wake, writes_grpc = self._waiting.popleft()
+            wake()
 
         loop = asyncio.get_running_loop()
         if not self._waiting:
