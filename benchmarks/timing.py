@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,8 @@ def _capturing_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def microseconds(step: Callable[[], object], repeats: int = 15) -> float:
+def microseconds(step: Callable[[], object], repeats: int = 30, cycle: int = 1) -> float:
+    """With a `cycle`, each sample is the mean of that many replays, for steps whose cost is periodic."""
     step()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -24,7 +26,7 @@ def microseconds(step: Callable[[], object], repeats: int = 15) -> float:
             graph.capture_end()
     flush = torch.zeros(64 << 20, dtype=torch.int32, device="cuda")
     times = []
-    for _ in range(repeats):
+    for _ in range(repeats * cycle):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.max()  # a read, so that no dirty line is written back inside the timed region
         start.record()
@@ -32,7 +34,8 @@ def microseconds(step: Callable[[], object], repeats: int = 15) -> float:
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
-    return round(sorted(times)[repeats // 2], 1)
+    samples = [statistics.mean(times[first : first + cycle]) for first in range(0, len(times), cycle)]
+    return round(statistics.median(samples), 1)
 
 
 def report(**row: object) -> None:

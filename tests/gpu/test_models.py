@@ -11,19 +11,31 @@ import torch
 from moray_kernels import KernelOptions, ReferenceOperations
 from moray_kernels.cuda.operations import CudaOperations
 from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.collectives import Group
 from moray_worker.execution.engine import Engine
 from moray_worker.models.loading import load_model
-from moray_worker.collectives import Group
 from moray_worker.scheduling.request import Request
 from moray_worker.settings import EngineSettings
 from tests.kernels.inputs import CPU, GPU
 from tests.support.checkpoints import REAL_CONFIGS, VARIANTS, real_config, write_checkpoint
 from tests.support.fp4 import quantize_llama
+from tests.support.ranks import sequence_logits
 from tests.worker.execution.driving import forced_logits, generate, random_prompt
 
 pytestmark = pytest.mark.gpu
 
-MAX_LENGTH = 512
+LIMITS = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96, "kv_cache_tokens": 2048}
+OPTIONS = {
+    "default": {},
+    "portable": {"portable": True},
+    "narrow": {
+        "fp8_kv_cache": True,
+        "state_dtype": torch.float16,
+        "stochastic_rounding": True,
+        "philox_rounds": 5,
+        "ssu_algorithm": "deferred",
+    },
+}
 
 
 class ForcedChoices:
@@ -50,26 +62,35 @@ class ForcedKernels(ForcedChoices, CudaOperations):
     pass
 
 
-def assert_kernels_match(folder, prompts, outputs, *, exact_device, variants, **settings):
-    def logits(operations, graphs=False):
-        limits = {"max_model_len": MAX_LENGTH, "max_num_seqs": 4, "max_num_batched_tokens": 96, "kv_cache_tokens": 2048}
-        engine = Engine.start(EngineSettings(model=str(folder), enforce_eager=not graphs, **limits, **settings), operations)
+def assert_kernels_match(folder, prompts, outputs, *, exact_device, load_format="auto", **options):
+    checkpoint = open_checkpoint(folder, weights=load_format != "dummy")
+
+    def of_reference(device, **options):
+        operations = ForcedReference(KernelOptions(**options), device)
+        model = load_model(checkpoint, operations, Group(), load_format=load_format)
+        texts = zip(prompts, outputs, strict=True)
+        return torch.cat([sequence_logits(model, [*a, *b[:-1]])[len(a) - 1 :] for a, b in texts]).cpu()
+
+    def of_kernels(graphs):
+        settings = EngineSettings(
+            model=str(folder), load_format=load_format, enforce_eager=not graphs, **LIMITS
+        )
+        engine = Engine.start(settings, ForcedKernels(KernelOptions(**options), GPU))
         assert bool(engine.runner.graphs) == graphs
         return torch.cat(forced_logits(engine, prompts, outputs))
 
-    exact = logits(ForcedReference(KernelOptions(dtype=torch.float32), exact_device))
+    exact = of_reference(exact_device, dtype=torch.float32)
 
-    def errors(other):
+    def errors(logits):
         """Over all logits, and in the worst row: a mean could hide one bad step."""
-        by_row = (other - exact).norm(dim=1) / exact.norm(dim=1)
+        by_row = (logits - exact).norm(dim=1) / exact.norm(dim=1)
         return torch.stack((by_row.square().mean().sqrt(), by_row.max()))
 
-    for options in variants:
-        allowed = 2 * errors(logits(ForcedReference(KernelOptions(**options), GPU)))
-        for graphs in (False, True):
-            found = errors(logits(ForcedKernels(KernelOptions(**options), GPU), graphs))
-            print(f"error ratios {(2 * found / allowed).tolist()} with {options}, graphs {graphs}")
-            assert (found <= allowed).all()
+    in_bfloat16 = errors(of_reference(GPU, **options))
+    for graphs in (False, True):
+        ratios = errors(of_kernels(graphs)) / in_bfloat16
+        print(f"error ratios {ratios.tolist()} to {in_bfloat16.tolist()}, graphs {graphs}")
+        assert (ratios <= 2).all()
 
 
 def random_texts(vocab_size):
@@ -77,11 +98,10 @@ def random_texts(vocab_size):
     return prompts, [random_prompt(length, vocab_size) for length in (20, 11, 19)]
 
 
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("name", VARIANTS)
-def test_tiny_checkpoints_match_the_cpu_path(tmp_path, name):
-    narrow = {"fp8_kv_cache": True, "state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": 5}
-    variants = [{}, {"portable": True}, narrow | {"ssu_algorithm": "deferred"}]
-    assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU, variants=variants)
+def test_tiny_checkpoints_match_the_cpu_path(tmp_path, name, options):
+    assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU, **options)
 
 
 @pytest.mark.parametrize("method", [None, "mxfp4", "nvfp4"])
@@ -94,7 +114,7 @@ def test_smollm2_matches_the_cpu_path(tmp_path, method):
     if method:
         quantize_llama(folder, folder := tmp_path / method, method)
     prompts, outputs = [tokens[:3], tokens[:30]], [tokens[3:12], tokens[30:38]]
-    assert_kernels_match(folder, prompts, outputs, exact_device=CPU, variants=[{}])
+    assert_kernels_match(folder, prompts, outputs, exact_device=CPU)
 
 
 TWO_LAYERS_OF_EACH_KIND = {
@@ -111,7 +131,7 @@ def test_real_widths_match_float32(tmp_path, name):
     config = real_config(name) | TWO_LAYERS_OF_EACH_KIND[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
     texts = random_texts(config["vocab_size"])
-    assert_kernels_match(tmp_path, *texts, exact_device=GPU, variants=[{}], load_format="dummy")
+    assert_kernels_match(tmp_path, *texts, exact_device=GPU, load_format="dummy")
 
 
 @pytest.mark.parametrize(
@@ -135,8 +155,8 @@ def test_weights_take_little_more_than_on_disk(name, bytes_on_disk):
     peak = (torch.cuda.max_memory_reserved() - before) / bytes_on_disk
     torch.cuda.empty_cache()
     held = (torch.cuda.memory_reserved() - before) / bytes_on_disk
-    print(f"{name}: holds {held:.3f} and peaks at {peak:.3f} times its size on disk, of which weights {model.weight_bytes}")
-    assert held <= 1.1 and peak <= 1.3
+    print(f"{name}: holds {held:.3f} and peaks at {peak:.3f} times its size on disk")
+    assert model.weight_bytes / bytes_on_disk <= held <= 1.1 and peak <= 1.3
 
 
 @pytest.mark.whole_gpu
@@ -145,7 +165,9 @@ def test_gpt_oss_120b_generates():
     if torch.cuda.mem_get_info()[0] < 75e9:
         pytest.skip("the card is too small")
     folder = str(REAL_CONFIGS / "gpt-oss-120b")
-    engine = Engine.start(EngineSettings(model=folder, load_format="dummy", max_num_seqs=2, kv_cache_tokens=4096))
+    engine = Engine.start(
+        EngineSettings(model=folder, load_format="dummy", max_num_seqs=2, kv_cache_tokens=4096)
+    )
     replies = generate(engine, [Request(i, random_prompt(300 + i, 201088), 32) for i in range(2)])
     # Logits that are not finite would end a request early.
     assert [len(reply.tokens) for reply in replies] == [32, 32]

@@ -21,7 +21,7 @@ NEW_TOKENS = 5
 
 
 def error_against_float32(model, prompts, outputs, tops):
-    """The median over steps: experts cannot be forced from outside, and a near-tie's flip is a large error."""
+    """The median over steps: experts cannot be forced here, and a near-tie's flip is a large error."""
     errors = []
     for prompt, output, steps in zip(prompts, outputs, tops, strict=True):
         exact = sequence_logits(model, [*prompt, *output[:-1]])[len(prompt) - 1 :].log_softmax(-1)
@@ -38,9 +38,13 @@ def test_two_ranks_match_one(tmp_path, family):
     sharing = {"MORAY_SHARE_ONE_GPU": "1"} if torch.cuda.device_count() == 1 else {}
     with LiveServer(folder, "--tensor-parallel-size", 2, *flags, environment=sharing) as server:
         engine = Engine.start(EngineSettings(model=str(folder), **LIMITS))
-        one = generate(engine, [Request(i, p, NEW_TOKENS, Sampling(logprobs=10)) for i, p in enumerate(prompts)])
+        one = generate(
+            engine, [Request(i, p, NEW_TOKENS, Sampling(logprobs=10)) for i, p in enumerate(prompts)]
+        )
         client = server.wait_until_serving()
-        assert client.model_info().tensor_parallel_size == 2 and "cpu" not in client.model_info().device.lower()
+        assert (
+            client.model_info().tensor_parallel_size == 2 and "cpu" not in client.model_info().device.lower()
+        )
 
         def ask(prompt):
             return client.generate(prompt, max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True, logprobs=10)
@@ -50,8 +54,10 @@ def test_two_ranks_match_one(tmp_path, family):
 
     model = load_on_cpu(folder, Group())
     error_of_one = error_against_float32(model, prompts, [r.tokens for r in one], [r.top for r in one])
-    error_of_two = error_against_float32(model, prompts, [r.token_ids for r in two], [r.top_logprobs for r in two])
+    error_of_two = error_against_float32(
+        model, prompts, [r.token_ids for r in two], [r.top_logprobs for r in two]
+    )
     same = sum(a.tokens == b.token_ids for a, b in zip(one, two, strict=True))
-    print(f"{family}: logprob errors {error_of_one:.4f} and {error_of_two:.4f}; {same} of {len(prompts)} replies equal")
+    print(f"{family}: logprob errors {error_of_one:.4f} and {error_of_two:.4f}; {same} replies equal")
     assert error_of_two <= 2 * error_of_one < 0.2
     assert same >= len(prompts) / 2

@@ -56,7 +56,9 @@ def assert_close(actual, expected, tolerance=2**-7):
     allowed = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30
     errors = ((actual - expected).abs() / allowed).nan_to_num(math.inf)
     worst = errors.max().item()
-    assert worst <= tolerance, f"{(errors > tolerance).sum()} errors up to {worst} from {(errors > tolerance).nonzero()[0].tolist()}"
+    assert worst <= tolerance, (
+        f"{(errors > tolerance).sum()} errors up to {worst} from {(errors > tolerance).nonzero()[0].tolist()}"
+    )
 
 
 def random_weights(weight_format, *shape, bias=False, block=None, offsets=False, device=GPU):
@@ -72,11 +74,15 @@ def random_weights(weight_format, *shape, bias=False, block=None, offsets=False,
     if weight_format is WeightFormat.FP8:
         values = (normal(*shape, device=device) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
         scales = 2.0 ** -random_bytes(0, 4, depth // 32).float() if block else None
-        return Weights(weight_format, values, scales, torch.full(outer, depth**-0.5 / 10, device=device), biases)
+        return Weights(
+            weight_format, values, scales, torch.full(outer, depth**-0.5 / 10, device=device), biases
+        )
     if weight_format in (WeightFormat.INT4, WeightFormat.INT8):
         four_bit = weight_format.is_four_bit
         codes = random_bytes(0, 256, depth // 2) if four_bit else random_bytes(0, 256, depth).view(torch.int8)
-        scales = (normal(*outer, depth // (block or 32), device=device) * depth**-0.5 / (5 if four_bit else 70)).float()
+        scales = (
+            normal(*outer, depth // (block or 32), device=device) * depth**-0.5 / (5 if four_bit else 70)
+        ).float()
         shifts = (normal(*scales.shape, device=device) * depth**-0.5 / 4).float() if offsets else None
         return Weights(weight_format, codes, scales, bias=biases, offsets=shifts)
     codes = random_bytes(0, 256, depth // 2)
@@ -98,9 +104,14 @@ EXPERT_SHAPES = {
 def random_experts(backends, weight_format, experts, top_k, shared, hidden, width):
     """The same layer for each backend: like gpt-oss's for MXFP4, else like Nemotron's."""
     device, gpt_oss = backends[0].device, weight_format is WeightFormat.MXFP4
-    up = random_weights(weight_format, experts + shared, width * (1 + gpt_oss), hidden, bias=gpt_oss, device=device)
+    up = random_weights(
+        weight_format, experts + shared, width * (1 + gpt_oss), hidden, bias=gpt_oss, device=device
+    )
     down = random_weights(weight_format, experts + shared, hidden, width, bias=gpt_oss, device=device)
-    router = normal(experts, hidden, device=device, dtype=torch.bfloat16 if gpt_oss else torch.float32) / hidden**0.5
+    router = (
+        normal(experts, hidden, device=device, dtype=torch.bfloat16 if gpt_oss else torch.float32)
+        / hidden**0.5
+    )
     bias = normal(experts, device=device, dtype=torch.float32) / 10
     routing = Routing(top_k=top_k, shared=shared)
     if not gpt_oss:

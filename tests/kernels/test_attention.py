@@ -39,14 +39,18 @@ def random_layer(shape):
     if shape == NEMOTRON_ATTENTION:
         return Attention(shape)
     rope = Rope(1e4 ** -torch.linspace(0, 1, shape.head_size // 2, device=GPU), 1.3)
-    return Attention(shape, rope, 2 * normal(shape.heads, dtype=torch.float32) if shape.head_size == 64 else None)
+    return Attention(
+        shape, rope, 2 * normal(shape.heads, dtype=torch.float32) if shape.head_size == 64 else None
+    )
 
 
 def assert_steps_match(operations, oracle, layer, caches, batches):
     shape = layer.shape
     for batch in batches:
         tokens = len(batch.slots)
-        q, k, v = (column_slice(tokens, n * shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads))
+        q, k, v = (
+            column_slice(tokens, n * shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
+        )
         expected = oracle.attention(q, k, v, layer, caches[1], batch)
         out = column_slice(*q.shape) if tokens % 2 else None
         assert_close(operations.attention(q, k, v, layer, caches[0], batch, out), expected, 2**-5)
@@ -56,9 +60,15 @@ def assert_steps_match(operations, oracle, layer, caches, batches):
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 def test_prefill_and_decode_mixed(portable, shape, fp8):
-    operations, oracle = kernels(portable=portable, fp8_kv_cache=fp8), reference(dtype=torch.bfloat16, fp8_kv_cache=fp8)
+    operations, oracle = (
+        kernels(portable=portable, fp8_kv_cache=fp8),
+        reference(dtype=torch.bfloat16, fp8_kv_cache=fp8),
+    )
     table = shuffled_page_table(5, 720)
-    caches = [poisoned_cache(shape, backend, 6 if shape.window else table.numel()) for backend in (operations, oracle)]
+    caches = [
+        poisoned_cache(shape, backend, 6 if shape.window else table.numel())
+        for backend in (operations, oracle)
+    ]
     steps = [
         ([], [(1, 0, 1), (2, 0, 15), (3, 0, 17), (4, 0, 300)]),
         ([(2, 15), (1, 1), (3, 17)], [(4, 300, 400), (5, 0, 127)]),
@@ -67,7 +77,9 @@ def test_prefill_and_decode_mixed(portable, shape, fp8):
         ([(4, 702)], [(5, 129, 30)]),
         ([(5, 159)], []),
     ]
-    assert_steps_match(operations, oracle, random_layer(shape), caches, [Batch.from_rows(*step, table) for step in steps])
+    assert_steps_match(
+        operations, oracle, random_layer(shape), caches, [Batch.from_rows(*step, table) for step in steps]
+    )
 
 
 @pytest.mark.gpu
@@ -75,7 +87,10 @@ def test_prefill_and_decode_mixed(portable, shape, fp8):
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("rows", [1, 3, 210])
 def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
-    operations, oracle = kernels(portable=portable, fp8_kv_cache=fp8), reference(dtype=torch.bfloat16, fp8_kv_cache=fp8)
+    operations, oracle = (
+        kernels(portable=portable, fp8_kv_cache=fp8),
+        reference(dtype=torch.bfloat16, fp8_kv_cache=fp8),
+    )
     shape, longest = SHAPES[shape], 40_000
     # The rows share their history, and each has its own last page.
     table = shuffled_page_table(1, longest)[[0] + [1] * rows]

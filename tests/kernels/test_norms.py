@@ -12,7 +12,9 @@ def test_add_rms_norm(portable, width, with_residual):
     x, weight = column_slice(7, width), normal(width, dtype=torch.float32)
     residual = normal(7, width) if with_residual else None
     expected = reference().add_rms_norm(x.float(), residual, weight, 1e-5)
-    for actual, wanted in zip(kernels(portable=portable).add_rms_norm(x, residual, weight, 1e-5), expected, strict=True):
+    for actual, wanted in zip(
+        kernels(portable=portable).add_rms_norm(x, residual, weight, 1e-5), expected, strict=True
+    ):
         assert_close(actual, wanted)
 
 

@@ -39,7 +39,7 @@ def forced(operations, method):
 
 
 def methods_for(operations, matrix):
-    return [method for method in METHODS if isinstance(method, Direct) or method.fits(operations.card, matrix)]
+    return [method for method in METHODS if method.fits(operations.card, matrix)]
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
@@ -91,14 +91,22 @@ def test_the_chosen_method_at_real_shapes(portable, weight_format, rows, depth):
 )
 def test_integer_and_fp8_weights(portable, weight_format, details):
     operations, oracle = kernels(portable=portable), reference()
-    weights = random_weights(weight_format, 200, 1448 if weight_format is WeightFormat.FP8 and not details else 1440, bias=True, **details)
+    weights = random_weights(
+        weight_format,
+        200,
+        1448 if weight_format is WeightFormat.FP8 and not details else 1440,
+        bias=True,
+        **details,
+    )
     matrix = operations.prepare(weights)
     for tokens in (1, 23, 150):
         x = column_slice(tokens, weights.depth)
         for method in methods_for(operations, matrix):
             with forced(operations, method):
                 # These weights, unlike FP4's, are rounded to bfloat16 on their way.
-                assert_close(operations.linear(x, matrix), oracle.linear(x.float(), oracle.prepare(weights)), 2**-6)
+                assert_close(
+                    operations.linear(x, matrix), oracle.linear(x.float(), oracle.prepare(weights)), 2**-6
+                )
 
 
 @pytest.mark.parametrize("method", [Direct(8, 1, 4), Tiled(32, 2)])
@@ -128,7 +136,9 @@ def test_every_method_for_awkward_experts(portable, weight_format):
     layer, plain = random_experts((operations, oracle), weight_format, 37, 3, 2, 224, 160)
     for tokens in (1, 5, 33, 300):
         x = normal(tokens, 224)
-        skewed = (torch.rand(tokens, 37, device=GPU) * 0.9 ** torch.arange(37, device=GPU)).topk(3).indices.int()
+        skewed = (
+            (torch.rand(tokens, 37, device=GPU) * 0.9 ** torch.arange(37, device=GPU)).topk(3).indices.int()
+        )
         for choices in (None, skewed):
             expected = oracle.experts(x.float(), plain, choices)
             for method in methods_for(operations, layer.up):
@@ -159,7 +169,9 @@ def test_each_bias_counts_by_its_routing_weight():
         layer,
         router=operations.prepare_router(zeros[:, 0], torch.tensor([0.75, 0.25]).log()),
         routing=Routing(top_k=2),
-        down=operations.prepare(Weights(WeightFormat.DENSE, zeros, bias=torch.tensor([[4.0], [8.0]]).repeat(1, 16))),
+        down=operations.prepare(
+            Weights(WeightFormat.DENSE, zeros, bias=torch.tensor([[4.0], [8.0]]).repeat(1, 16))
+        ),
     )
     assert operations.experts(normal(3, 16), layer).eq(5).all()
 

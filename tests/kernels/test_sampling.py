@@ -57,9 +57,17 @@ def test_a_row_that_is_not_finite_gives_no_token(backend, temperature):
 @pytest.mark.parametrize("vocabulary", [323, 130049, 201088])
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": 0}, {}, {"top_k": 50}, {"top_p": 0.5, "temperature": 0.7}, {"top_k": 99, "top_p": 0.9, "min_p": 0.01}],
+    [
+        {"temperature": 0},
+        {},
+        {"top_k": 50},
+        {"top_p": 0.5, "temperature": 0.7},
+        {"top_k": 99, "top_p": 0.9, "min_p": 0.01},
+    ],
 )
 def test_the_kernel_draws_the_reference_token(portable, vocabulary, settings):
     logits = 2 * torch.randn(6, vocabulary, device=GPU)
     logits[3:] = logits[3:].mul(4).round() / 4  # many ties
-    assert torch.equal(draw(kernels(portable=portable), logits, **settings), draw(reference(CPU), logits, **settings))
+    assert torch.equal(
+        draw(kernels(portable=portable), logits, **settings), draw(reference(CPU), logits, **settings)
+    )

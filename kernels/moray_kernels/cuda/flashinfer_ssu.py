@@ -37,7 +37,8 @@ class FlashInferUpdate:
         from flashinfer.mamba import selective_state_update
 
         shape = layer.shape
-        x, b, c = xbc.split((shape.width, *2 * [shape.groups * shape.state_size]), dim=1)
+        parts = xbc.split((shape.width, *2 * [shape.groups * shape.state_size]), dim=1)
+        x, b, c = (part.clone() if part.data_ptr() % 128 else part for part in parts)  # as `vertical` needs
 
         def for_each_row(per_head: Tensor) -> Tensor:
             return per_head[..., None].expand(*per_head.shape, shape.head_size)

@@ -126,7 +126,8 @@ class MambaKernels:
 
     def _times(self, shape: MambaShape, updates: list[Update], rows: int) -> dict[Update, float]:
         options = self._options
-        key = f"ssu {options.mamba_backend} {options.ssu_algorithm} {options.state_dtype} {options.rounding_rounds} {shape} {rows}"
+        state = f"{options.state_dtype} {options.rounding_rounds} {shape}"
+        key = f"ssu {options.mamba_backend} {options.ssu_algorithm} {state} {rows}"
         times = self._tuner.times(key, [repr(u) for u in updates], lambda: self._trials(shape, updates, rows))
         return {update: times[repr(update)] for update in updates}
 

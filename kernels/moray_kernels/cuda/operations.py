@@ -87,7 +87,7 @@ class CudaOperations(Operations):
         return choices
 
     def prepare(self, weights: Weights) -> Matrix:
-        return packing.pack(self.card, weights)
+        return self.products.prepare(weights)
 
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return packing.pack_router(self.card, weight, bias)

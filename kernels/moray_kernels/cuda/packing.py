@@ -101,7 +101,9 @@ def pack(card: Card, weights: Weights) -> PackedMatrix:
 
 def _repack(card: Card, recoded: _Recoded, weights: Weights, experts: int) -> Tensor:
     records = math.ceil(weights.rows / PANEL_ROWS) * math.ceil(weights.depth / CHUNK_DEPTH)
-    data = torch.empty((experts, records * recoded.layout.record_bytes), dtype=torch.uint8, device=card.device)
+    data = torch.empty(
+        (experts, records * recoded.layout.record_bytes), dtype=torch.uint8, device=card.device
+    )
     codes, scales = (part.contiguous().view(torch.uint8) for part in (recoded.codes, recoded.scales))
     card.run(f"repack_{recoded.layout.name}", codes.view(experts, weights.rows, -1), scales, data)
     return data

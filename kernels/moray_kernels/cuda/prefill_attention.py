@@ -38,8 +38,8 @@ class PrefillAttention:
         self._workspace: Tensor | None = None
 
     def backend(self, shape: AttentionShape) -> str:
-        """FlashAttention 3 takes FP8 keys only with FP8 queries, and those would cost accuracy."""
-        return "fa3" if self._card.is_hopper and self._kv_dtype(shape) == torch.bfloat16 else "fa2"
+        """FlashAttention 3 is slower on short windows, and takes FP8 keys only with FP8 queries."""
+        return "fa3" if self._card.is_hopper and not (shape.window or self._options.fp8_kv_cache) else "fa2"
 
     def compile(self, shape: AttentionShape) -> None:
         """Planning is what makes FlashInfer compile."""
@@ -64,7 +64,7 @@ class PrefillAttention:
             self._card.run("unroll_rings", k, v, *rings, shape.window, *tables, *pages)
 
         q, out = q[batch.decode_rows :], out[batch.decode_rows :]
-        attended = out if out.is_contiguous() else out.new_empty(out.shape)
+        attended = out if out.is_contiguous() or self.backend(shape) == "fa3" else out.new_empty(out.shape)
         heads = (shape.heads, shape.head_size)
         # Sinks are applied afterwards: FlashInfer has paths that accept them and ignore them.
         result = plan.wrapper.run(

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,19 +11,21 @@ import torch
 from torch import Tensor
 
 from moray_kernels.cuda.card import Card
-from moray_kernels.cuda.packing import PackedMatrix, PackedRouter, packed
+from moray_kernels.cuda.packing import PackedMatrix, PackedRouter, pack, packed
 from moray_kernels.cuda.tiles import Cublas, Direct, Method, Tiled, candidates
 from moray_kernels.cuda.tuning import Tuner, bucket
 from moray_kernels.options import KernelError
 from moray_kernels.parameters import Activation, Experts
+from moray_kernels.weights import Weights
 
 _ACTIVATIONS = {"relu_squared": 1, "silu_gated": 2, "clamped_swiglu": 3}
 _MOST_EXPERTS = 320
+_CHAINED = 8
 _LONGEST_TIMED = 1024  # tokens; past it the best guess is good, and timing is slow
 
 
 @dataclass(frozen=True)
-class _Routes:
+class Routes:
     counts: Tensor
     lists: Tensor
     places: Tensor
@@ -38,6 +42,10 @@ def _width(matrix: PackedMatrix, activation: Activation | None) -> int:
     return matrix.rows // 2 if activation and activation.gated else matrix.rows
 
 
+def _shape_of(matrix: PackedMatrix) -> tuple[object, ...]:
+    return matrix.layout.name, matrix.plain is None, matrix.experts, matrix.rows, matrix.depth
+
+
 class Products:
     def __init__(self, card: Card, tuner: Tuner) -> None:
         self._card = card
@@ -45,9 +53,15 @@ class Products:
         self._methods: dict[tuple[object, ...], Method] = {}
         self.forced: Method | None = None
         """For tests and benchmarks: used for every product but a router's."""
+        self._alike: defaultdict[tuple[object, ...], list[weakref.ref[PackedMatrix]]] = defaultdict(list)
         # Zero between layers: routing fills it, and combining clears it.
         self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=card.device)
         self._random_draw = torch.zeros(1, dtype=torch.int32, device=card.device)
+
+    def prepare(self, weights: Weights) -> PackedMatrix:
+        matrix = pack(self._card, weights)
+        self._alike[_shape_of(matrix)].append(weakref.ref(matrix))
+        return matrix
 
     def linear(
         self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor | None
@@ -62,7 +76,6 @@ class Products:
 
     def experts(self, x: Tensor, layer: Experts, forced: Tensor | None) -> Tensor:
         up, down = packed(layer.up), packed(layer.down)
-        choices = layer.routing.top_k + layer.routing.shared
         if x.dim() != 2 or x.shape[1] != up.depth or _width(up, layer.activation) != down.depth:
             raise KernelError("x, the up matrices and the down matrices do not fit together")
         if not up.experts == down.experts == layer.router.rows + layer.routing.shared:
@@ -70,31 +83,40 @@ class Products:
         out = x.new_empty((len(x), down.rows))
         if not len(x):
             return out
-        first = self._choose(up, layer.activation, len(x), x.dtype, layer)
-        second = self._choose(down, None, len(x), x.dtype, layer)
-        hidden, results = (
-            x.new_empty((len(x) * choices, down.depth)),
-            x.new_empty((len(x) * choices, down.rows)),
-        )
         routes = self._route(x, layer, forced, self._counts, self._random_draw)
         try:
-            self._multiply(first, x, up, layer.activation, hidden, routes)
-            self._multiply(second, hidden, down, None, results, routes)
+            results = self.run_experts(x, layer, routes)
             draw = self._random_draw if layer.routing.uniform else None
             self._card.run("combine", results, routes.weights, out, routes.counts, draw)
-        except KernelError:
+        except BaseException:
             self._counts.zero_()
             raise
         return out
 
+    def run_experts(self, x: Tensor, layer: Experts, routes: Routes) -> Tensor:
+        """Each assignment's result, not yet weighted."""
+        up, down, assignments = packed(layer.up), packed(layer.down), len(routes.weights)
+        first = self._choose(up, layer.activation, len(x), x.dtype, layer)
+        second = self._choose(down, None, len(x), x.dtype, layer)
+        hidden, results = x.new_empty((assignments, down.depth)), x.new_empty((assignments, down.rows))
+        self._multiply(first, x, up, layer.activation, hidden, routes)
+        self._multiply(second, hidden, down, None, results, routes, routed_earlier=True)
+        return results
+
+    def route_apart(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Routes:
+        """Routes for timing, which leave the counts of real layers alone."""
+        return self._route(
+            x, layer, forced, torch.zeros_like(self._counts), torch.zeros_like(self._random_draw)
+        )
+
     def _route(
         self, x: Tensor, layer: Experts, forced: Tensor | None, counts: Tensor, draw: Tensor
-    ) -> _Routes:
+    ) -> Routes:
         router, routing, tokens = layer.router, layer.routing, len(x)
         if not isinstance(router, PackedRouter):
             raise KernelError("the router must come from prepare_router")
         assignments = tokens * (routing.top_k + routing.shared)
-        routes = _Routes(
+        routes = Routes(
             counts,
             counts.new_empty((router.rows + routing.shared, tokens)),
             counts.new_empty((assignments, 2)),
@@ -102,7 +124,7 @@ class Products:
         )
         logits = x.new_empty((tokens, router.matrix.rows), dtype=torch.float32)
         # Never timed: every rank must get the same bits, or a near-tie would send them to different experts.
-        self._multiply(Direct(8, 1, 16) if tokens <= 128 else Cublas(), x, router.matrix, None, logits)
+        self._multiply(Direct(8, 1, 12) if tokens <= 128 else Cublas(), x, router.matrix, None, logits)
         self._card.run(
             "route",
             *(logits, router.rows, router.terms, router.bias, routing.selection_bias),
@@ -125,7 +147,8 @@ class Products:
         matrix: PackedMatrix,
         activation: Activation | None,
         out: Tensor,
-        routes: _Routes | None = None,
+        routes: Routes | None = None,
+        routed_earlier: bool = False,
     ) -> None:
         if isinstance(method, Cublas):
             self._multiply_with_cublas(x, matrix, activation, out)
@@ -140,9 +163,19 @@ class Products:
                 self._card.multiprocessors * method.resident,
                 self._card.shared_bytes(method.resident),
             )
-            self._card.run(f"tiled_{matrix.layout.name}", *arguments, method.tokens, method.panels, blocks, shared_bytes)
+            self._card.run(
+                f"tiled_{matrix.layout.name}", *arguments, method.tokens, method.panels, blocks, shared_bytes
+            )
         else:
-            self._card.run(f"direct_{matrix.layout.name}", *arguments, method.tokens, method.strips, method.splits, method.ahead)
+            shape = (method.tokens, method.strips, method.splits)
+            spreading = method.spreading_bytes(self._card, matrix, len(out))
+            self._card.run(
+                f"direct_{matrix.layout.name}",
+                *arguments,
+                *shape,
+                routed_earlier,
+                spreading,
+            )
 
     def _multiply_with_cublas(
         self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor
@@ -175,11 +208,7 @@ class Products:
         choices = layer.routing.top_k + layer.routing.shared if layer else 1
         size = bucket(tokens) if tokens <= _LONGEST_TIMED else -(-tokens // 128) * 128
         key = (
-            matrix.layout.name,
-            matrix.plain is None,
-            matrix.experts,
-            matrix.rows,
-            matrix.depth,
+            *_shape_of(matrix),
             choices,
             size,
         )
@@ -216,13 +245,20 @@ class Products:
         routes, inputs, outputs = None, tokens, tokens
         if layer:
             uniform = dataclasses.replace(layer, routing=dataclasses.replace(layer.routing, uniform=True))
-            counts, draw = torch.zeros_like(self._counts), torch.zeros_like(self._random_draw)
-            routes = self._route(random(tokens, layer.up.depth), uniform, None, counts, draw)
+            routes = self.route_apart(random(tokens, layer.up.depth), uniform)
             outputs = len(routes.weights)
             inputs = tokens if matrix is layer.up else outputs
         x = random(inputs, matrix.depth)
         out = x.new_empty((outputs, _width(matrix, activation)), dtype=dtype)
-        return {
-            name: functools.partial(self._multiply, method, x, matrix, activation, out, routes)
-            for name, method in methods.items()
-        }
+        # A short product's speed depends on how it overlaps its neighbours, so it is timed as in a model:
+        # one layer's matrix after another, with a norm between.
+        layers = [other for ref in self._alike[_shape_of(matrix)] if (other := ref())]
+        layers = (layers[:_CHAINED] if outputs <= 64 else layers[:1]) or [matrix]
+        token, norm_weight = random(1, 2048), torch.ones(2048, device=self._card.device)
+
+        def chain(method: Method) -> None:
+            for layer_matrix in layers:
+                self._card.run("add_rms_norm", token, None, norm_weight, 1e-5, token)
+                self._multiply(method, x, layer_matrix, activation, out, routes)
+
+        return {name: functools.partial(chain, method) for name, method in methods.items()}

@@ -7,6 +7,7 @@ from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.packing import CHUNK_DEPTH, PANEL_ROWS, PackedMatrix
 
 _TILED_STATIC_BYTES = 3 * 1024
+_DIRECT_WARP_BYTES = 8 * 1024  # the most in any format
 _STRIP_ROWS = 16
 
 
@@ -17,8 +18,18 @@ class Direct:
     tokens: int
     strips: int
     splits: int
-    ahead: int = 2
-    """Batches of weights that are prefetched into L2."""
+
+    def fits(self, card: Card, matrix: PackedMatrix) -> bool:
+        return self.strips * self.splits * _DIRECT_WARP_BYTES <= card.shared_bytes()
+
+    def spreading_bytes(self, card: Card, matrix: PackedMatrix, outputs: int) -> int:
+        """Shared memory that keeps a multiprocessor from taking more than its share of the blocks.
+
+        Blocks that start early would otherwise crowd onto those that the kernel before leaves first.
+        """
+        runs = outputs if matrix.experts > 1 else math.ceil(outputs / self.tokens)
+        blocks = math.ceil(matrix.rows / _STRIP_ROWS / self.strips) * runs
+        return card.shared_bytes(math.ceil(blocks / card.multiprocessors) + 1) + 256 if card.is_hopper else 0
 
 
 @dataclass(frozen=True)
@@ -50,12 +61,12 @@ def candidates(card: Card, matrix: PackedMatrix, outputs: int) -> list[Method]:
         if matrix.rows % 2 or tokens > 32:
             return [Cublas()]
         # A short product gains from overlapping its neighbours, which cuBLAS cannot, and timing misses.
-        return [*_direct(card, matrix, outputs)] + ([Cublas()] if tokens > 8 else [])
+        short = tokens <= 8 and matrix.nbytes < 4 * card.l2_bytes
+        return [*_direct(card, matrix, outputs)] + ([] if short else [Cublas()])
     tiled = _tiled(card, matrix, tokens)
-    if tokens > 32:
+    if outputs > 64:  # most of a direct product's blocks would find nothing to do
         return [*tiled]
-    direct = _direct(card, matrix, outputs)
-    return [*direct, *tiled] if outputs <= 32 else [*tiled, *direct]
+    return [*_direct(card, matrix, outputs), *tiled[:4]]
 
 
 def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:
@@ -66,7 +77,8 @@ def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:
     splits = sorted(
         {min(n, chunks) for n in (1, 2, 3, 4, 6, 8, 12, 16)}, key=lambda n: (abs(math.log(n / filling)), n)
     )
-    return [Direct(tokens, max(1, 4 // n), n) for n in splits[:5]]
+    methods = (Direct(tokens, max(1, 4 // n), n) for n in splits)
+    return [method for method in methods if method.fits(card, matrix)][:6]
 
 
 def _tiled(card: Card, matrix: PackedMatrix, tokens: float) -> list[Tiled]:

@@ -1,11 +1,11 @@
 """Chooses among kernels by timing them on this card, and remembers the answers."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
 import os
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -23,6 +23,31 @@ def bucket(tokens: int) -> int:
     return power * 3 // 4 if power >= 32 and tokens <= power * 3 // 4 else power
 
 
+def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """As a graph, so that the host's share of a launch, which differs between candidates, is not timed."""
+    call()  # compiles, and makes workspaces
+    graph = torch.cuda.CUDAGraph()
+    collecting = gc.isenabled()
+    gc.disable()  # collecting an old graph would break the capture
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        call()
+    finally:
+        graph.capture_end()
+        if collecting:
+            gc.enable()
+    return graph
+
+
+def _timed(graph: torch.cuda.CUDAGraph, ballast: torch.Tensor) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    ballast.sum()
+    start.record()
+    graph.replay()
+    end.record()
+    return start, end
+
+
 class Tuner:
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -30,6 +55,7 @@ class Tuner:
             cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.json"
         )
         self._times = self._read()
+        self._stream = torch.cuda.Stream(card.device)  # the default stream cannot be captured
 
     def times(
         self, key: str, names: Sequence[str], prepare: Callable[[], Mapping[str, Callable[[], object]]]
@@ -46,21 +72,16 @@ class Tuner:
 
     def _measure(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         # Reading this empties L2, as a real step would, and keeps the GPU busy while the host launches.
-        ballast = torch.empty(self._card.l2_bytes // 2, dtype=torch.float32, device=self._card.device)
-        events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
-        for call in calls.values():
-            call()
-        for _ in range(_REPEATS):
-            for name, call in calls.items():
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                ballast.sum(), ballast.sum(), ballast.sum()
-                start.record()
-                call()
-                end.record()
-                events[name].append((start, end))
+        ballast = torch.empty(self._card.l2_bytes, dtype=torch.float32, device=self._card.device)
+        torch.cuda.synchronize(self._card.device)
+        with torch.cuda.stream(self._stream):
+            graphs = {name: _captured(call) for name, call in calls.items()}
+            events = {
+                name: [_timed(graph, ballast) for _ in range(_REPEATS)] for name, graph in graphs.items()
+            }
         torch.cuda.synchronize(self._card.device)
         return {
-            name: round(1000 * statistics.median(start.elapsed_time(end) for start, end in pairs), 2)
+            name: round(1000 * min(start.elapsed_time(end) for start, end in pairs), 2)
             for name, pairs in events.items()
         }
 

@@ -9,7 +9,8 @@ from moray_kernels.batch import Batch
 from moray_kernels.caches import AttentionShape, Cache, MambaShape
 from moray_kernels.operations import Operations
 from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
-from moray_kernels.reference import attention, mamba, norms, products, sampling as draws
+from moray_kernels.reference import attention, mamba, norms, products
+from moray_kernels.reference import sampling as draws
 from moray_kernels.weights import Matrix, WeightFormat, Weights
 
 

@@ -10,9 +10,8 @@ constexpr int kMaxWidth = 16384;
 template <typename Body>
 void with_threads_for(int width, Body body) {
   MORAY_REQUIRE(width % 8 == 0 && width <= kMaxWidth) << "a norm's width is a multiple of 8, up to " << kMaxWidth;
-  with_constant<1, 4>(width <= 8 * 512 ? 1 : 4, "octets", [&](auto octets) {
-    body(octets, 32 * ceil_div(width, 8 * 32 * decltype(octets)::value));
-  });
+  with_constant<1, 4>(width <= 8 * 512 ? 1 : 4, "octets",
+                      [&](auto octets) { body(octets, 32 * ceil_div(width, 8 * 32 * decltype(octets)::value)); });
 }
 
 MORAY_INLINE int column_of(int octet) { return 8 * (octet * blockDim.x + threadIdx.x); }
@@ -26,7 +25,8 @@ MORAY_INLINE void load_weights(Octet (&weights)[Octets], const float* source, in
 }
 
 template <int Octets>
-MORAY_INLINE void store_normed(bf16* out, Octet (&values)[Octets], const Octet (&weights)[Octets], float factor, int width) {
+MORAY_INLINE void store_normed(bf16* out, Octet (&values)[Octets], const Octet (&weights)[Octets], float factor,
+                               int width) {
 #pragma unroll
   for (int o = 0; o < Octets; ++o) {
     if (column_of(o) >= width) continue;
@@ -108,10 +108,13 @@ __global__ void __launch_bounds__(512) gated_norm_kernel(GatedArguments p) {
 
 void add_rms_norm(Tensor x, MaybeTensor residual, Tensor weight, double epsilon, Tensor out) {
   const int tokens = x.size(0), width = x.size(1);
-  const NormArguments arguments{matrix<const bf16>(x, "x", tokens, width),
-                                residual.has_value() ? matrix<bf16>(residual.value(), "residual", tokens, width) : Rows<bf16>{},
-                                matrix<bf16>(out, "out", tokens, width),
-                                flat<const float>(weight, "weight", width, 16), width, float(epsilon)};
+  const NormArguments arguments{
+      matrix<const bf16>(x, "x", tokens, width),
+      residual.has_value() ? matrix<bf16>(residual.value(), "residual", tokens, width) : Rows<bf16>{},
+      matrix<bf16>(out, "out", tokens, width),
+      flat<const float>(weight, "weight", width, 16),
+      width,
+      float(epsilon)};
   with_threads_for(width, [&](auto octets, int threads) {
     launch(add_rms_norm_kernel<decltype(octets)::value>, tokens, threads, 0, arguments);
   });
@@ -125,7 +128,9 @@ void gated_norm(Tensor y, Tensor gate, MaybeTensor weight, int group_width, doub
   const GatedArguments arguments{matrix<const bf16>(y, "y", tokens, width),
                                  matrix<const bf16>(gate, "gate", tokens, width),
                                  matrix<bf16>(out, "out", tokens, width),
-                                 flat<const float>(weight, "weight", width, 16), group_width, float(epsilon),
+                                 flat<const float>(weight, "weight", width, 16),
+                                 group_width,
+                                 float(epsilon),
                                  flat<float>(squares, "squares", tokens * groups),
                                  flat<const float>(mean_squares, "mean_squares", tokens * groups)};
   with_threads_for(group_width, [&](auto octets, int threads) {

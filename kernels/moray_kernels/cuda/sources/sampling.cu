@@ -165,7 +165,8 @@ Rows<const T> strided(const Tensor& tensor, const char* name, int64_t size) {
 void sample(Tensor logits, Tensor temperature, Tensor top_p, Tensor min_p, Tensor top_k, Tensor seed, Tensor slots,
             Tensor positions, Tensor tokens) {
   const int rows = logits.size(0), vocabulary = logits.size(1), settings = temperature.size(0);
-  const Arguments arguments{matrix<const float>(logits, "logits", rows, vocabulary, 4), vocabulary,
+  const Arguments arguments{matrix<const float>(logits, "logits", rows, vocabulary, 4),
+                            vocabulary,
                             strided<float>(temperature, "temperature", settings),
                             strided<float>(top_p, "top_p", settings),
                             strided<float>(min_p, "min_p", settings),

@@ -20,14 +20,16 @@ __global__ void __launch_bounds__(512) append_kernel(AppendArguments p) {
   __shared__ __align__(16) float cosines[64], sines[64];
   const int token = blockIdx.x, half = p.cache.head_size / 2, threads_a_head = half / 8;
   const float frequency = p.frequencies && threadIdx.x < half ? p.frequencies[threadIdx.x] : 0;
-  begin_short_kernel();
+  admit_next_kernel();
   const int slot = p.slots[token], position = p.positions[token];
+  const int64_t place = token < p.stored_tokens ? p.cache.offset_of_position(slot, 0, position) : 0;
   if (p.frequencies && threadIdx.x < half) {
     float sine, cosine;
     sincosf(position * frequency, &sine, &cosine);
     cosines[threadIdx.x] = cosine * p.magnitude, sines[threadIdx.x] = sine * p.magnitude;
   }
   __syncthreads();
+  wait_for_inputs();
 
   const int kv_heads = p.cache.kv_heads, element = threadIdx.x % threads_a_head * 8;
   const int all_heads = 2 * kv_heads + (p.frequencies ? p.heads : 0);  // values, keys, queries
@@ -42,12 +44,13 @@ __global__ void __launch_bounds__(512) append_kernel(AppendArguments p) {
       const Octet cosine = Octet::load(cosines + element), sine = Octet::load(sines + element);
       Octet new_a, new_b;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) new_a[i] = a[i] * cosine[i] - b[i] * sine[i], new_b[i] = b[i] * cosine[i] + a[i] * sine[i];
+      for (int i = 0; i < 8; ++i)
+        new_a[i] = a[i] * cosine[i] - b[i] * sine[i], new_b[i] = b[i] * cosine[i] + a[i] * sine[i];
       store_as(turned, first = new_a.packed());
       store_as(turned + half, second = new_b.packed());
     }
     if (is_query || token >= p.stored_tokens) continue;
-    const int64_t offset = p.cache.offset_of_position(slot, head, position) + element;
+    const int64_t offset = place + p.cache.offset(0, head, 0) + element;
     stored_at<Kv>(is_value ? p.cache.values : p.cache.keys, offset) = Stored<Kv>::from(first);
     stored_at<Kv>(is_value ? p.cache.values : p.cache.keys, offset + half) = Stored<Kv>::from(second);
   }
@@ -73,7 +76,8 @@ __global__ void __launch_bounds__(256) unroll_kernel(UnrollArguments p) {
   }
   const PrefillRow row = p.rows[index];
   const int window = p.ring.window, oldest = max(0, row.position - window + 1), end = row.position + row.length;
-  const int octets = p.ring.kv_heads * p.ring.head_size / 8, first = oldest + (blockIdx.x - p.first_pages[index]) * kPageTokens;
+  const int octets = p.ring.kv_heads * p.ring.head_size / 8,
+            first = oldest + (blockIdx.x - p.first_pages[index]) * kPageTokens;
 
   for (int item = threadIdx.x; item < 2 * kPageTokens * octets; item += blockDim.x) {
     const int column = item % octets * 8, token = item / octets % kPageTokens, position = first + token;
@@ -84,7 +88,8 @@ __global__ void __launch_bounds__(256) unroll_kernel(UnrollArguments p) {
     };
     uint4 unrolled{};
     if (position < end) {
-      Stored<Kv>& place = stored_at<Kv>(is_value ? p.ring.values : p.ring.keys, p.ring.offset_of_position(row.slot, head, position) + element);
+      Stored<Kv>& place = stored_at<Kv>(is_value ? p.ring.values : p.ring.keys,
+                                        p.ring.offset_of_position(row.slot, head, position) + element);
       unrolled = (position < row.position ? place : fresh(position)).activations();
       const int newest = position + (end - 1 - position) / window * window;
       if (position < oldest + window && newest >= row.position) place = fresh(newest);
@@ -127,8 +132,10 @@ void append(Tensor q, Tensor k, Tensor v, Tensor keys, Tensor values, int window
                                   cache,
                                   flat<const int>(slots, "slots", tokens),
                                   flat<const int>(positions, "positions", tokens),
-                                  heads, stored_tokens,
-                                  flat<const float>(frequencies, "frequencies", cache.head_size / 2), float(magnitude)};
+                                  heads,
+                                  stored_tokens,
+                                  flat<const float>(frequencies, "frequencies", cache.head_size / 2),
+                                  float(magnitude)};
   const int work = (2 * kv_width + (arguments.frequencies ? q.size(1) : 0)) / 16;
   with_kv_type(keys, [&](auto type) {
     launch(append_kernel<decltype(type)>, tokens, std::clamp(32 * ceil_div(work, 32), 64, 512), 0, arguments);
@@ -143,7 +150,10 @@ void unroll_rings(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Te
   const int64_t pages = unrolled_keys.size(0);
   const UnrollArguments arguments{matrix<const bf16>(k, "k", k.size(0), kv_width),
                                   matrix<const bf16>(v, "v", k.size(0), kv_width),
-                                  ring, prefill_rows(prefill), flat<const int>(first_pages, "first_pages", rows + 1), rows,
+                                  ring,
+                                  prefill_rows(prefill),
+                                  flat<const int>(first_pages, "first_pages", rows + 1),
+                                  rows,
                                   flat<bf16>(unrolled_keys, "unrolled_keys", pages * kPageTokens * kv_width, 16),
                                   flat<bf16>(unrolled_values, "unrolled_values", pages * kPageTokens * kv_width, 16)};
   with_kv_type(keys, [&](auto type) { launch(unroll_kernel<decltype(type)>, pages, 256, 0, arguments); });
@@ -154,7 +164,9 @@ void apply_sinks(Tensor attended, Tensor log2_totals, Tensor sinks, Tensor out) 
   const SinkArguments arguments{matrix<const bf16>(attended, "attended", tokens, width),
                                 matrix<bf16>(out, "out", tokens, width),
                                 flat<const float>(log2_totals, "log2_totals", int64_t{tokens} * heads),
-                                flat<const float>(sinks, "sinks", heads), heads, width / heads};
+                                flat<const float>(sinks, "sinks", heads),
+                                heads,
+                                width / heads};
   launch(sink_kernel, tokens, 256, 0, arguments);
 }
 

@@ -34,7 +34,11 @@ inline KvCache describe_cache(Tensor keys, Tensor values, int window, Tensor pag
   MORAY_REQUIRE(keys.ndim() == (window ? 5 : 4) && keys.size(-2) == kPageTokens &&
                 (!window || keys.size(1) == ceil_div(window, kPageTokens)))
       << "the cache does not have this layer's layout";
-  KvCache cache{nullptr, nullptr, int(keys.size(-3)), int(keys.size(-1)), window,
+  KvCache cache{nullptr,
+                nullptr,
+                int(keys.size(-3)),
+                int(keys.size(-1)),
+                window,
                 matrix<const int>(page_table, "page_table", page_table.size(0), page_table.size(1), 4)};
   MORAY_REQUIRE(cache.head_size == 64 || cache.head_size == 128) << "the head size must be 64 or 128";
   with_kv_type(keys, [&](auto type) {
@@ -48,7 +52,9 @@ inline KvCache describe_cache(Tensor keys, Tensor values, int window, Tensor pag
 MORAY_INLINE uint32_t widen_fp8(uint32_t word, bool high) {
 #if __CUDA_ARCH__ >= 890
   uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(high ? word >> 16 : word)));
+  uint16_t pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[high]));
   return halves;
 #else
   // Put in float16's exponent and mantissa, the seven bits are worth 2^-8 of their value.
@@ -74,7 +80,9 @@ struct Stored<fp8> {
     return {{__nv_fp8x4_e4m3(wide.quad(0)).__x, __nv_fp8x4_e4m3(wide.quad(1)).__x}};  // saturating
   }
   MORAY_INLINE uint4 activations() const {
-    return Octet::from<__half>({widen_fp8(bits.x, false), widen_fp8(bits.x, true), widen_fp8(bits.y, false), widen_fp8(bits.y, true)}).packed();
+    return Octet::from<__half>(
+               {widen_fp8(bits.x, false), widen_fp8(bits.x, true), widen_fp8(bits.y, false), widen_fp8(bits.y, true)})
+        .packed();
   }
 };
 

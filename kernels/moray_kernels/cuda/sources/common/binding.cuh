@@ -63,11 +63,11 @@ struct PrefillRow {
 template <typename T>
 bool holds(const Tensor& tensor) {
   using Plain = std::remove_const_t<T>;
-  const int code = std::is_same_v<Plain, bf16>    ? kDLBfloat
-                   : std::is_same_v<Plain, fp8>   ? kDLFloat8_e4m3fn
-                   : std::is_unsigned_v<Plain>    ? kDLUInt
-                   : std::is_integral_v<Plain>    ? kDLInt
-                                                  : kDLFloat;
+  const int code = std::is_same_v<Plain, bf16>  ? kDLBfloat
+                   : std::is_same_v<Plain, fp8> ? kDLFloat8_e4m3fn
+                   : std::is_unsigned_v<Plain>  ? kDLUInt
+                   : std::is_integral_v<Plain>  ? kDLInt
+                                                : kDLFloat;
   return tensor.dtype().code == code && tensor.dtype().bits == 8 * sizeof(T);
 }
 
@@ -114,7 +114,7 @@ inline void check(cudaError_t status) {
 }
 
 // Launches on the framework's current stream. On Hopper the kernel may start before its predecessor
-// ends, so every kernel calls wait_for_inputs() before it touches anything but weights.
+// ends, so until wait_for_inputs() it reads only what no kernel here writes: weights, and the batch's tables.
 template <typename Arguments>
 void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes, const Arguments& arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;

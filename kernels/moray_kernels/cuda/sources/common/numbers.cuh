@@ -93,7 +93,9 @@ MORAY_INLINE float silu(float x) { return x * sigmoid(x); }
 // A series where 1 + e would lose e's digits: slowly decaying heads have tiny steps.
 MORAY_INLINE float softplus(float x) {
   const float e = __expf(x);
-  return x > 20.0f ? x : e < 0.1f ? e * (1 - e * (1.0f / 2 - e * (1.0f / 3 - e * (1.0f / 4 - e * 0.2f)))) : __logf(1 + e);
+  return x > 20.0f  ? x
+         : e < 0.1f ? e * (1 - e * (1.0f / 2 - e * (1.0f / 3 - e * (1.0f / 4 - e * 0.2f))))
+                    : __logf(1 + e);
 }
 
 // An unsigned integer that sorts as the float does.
@@ -104,12 +106,16 @@ MORAY_INLINE uint32_t sort_key(float x) {
 
 struct Sum {
   template <typename T>
-  MORAY_INLINE T operator()(T a, T b) const { return a + b; }
+  MORAY_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {
   template <typename T>
-  MORAY_INLINE T operator()(T a, T b) const { return max(a, b); }
+  MORAY_INLINE T operator()(T a, T b) const {
+    return max(a, b);
+  }
 };
 
 // Over each aligned run of `Lanes` lanes; all of them get the result.

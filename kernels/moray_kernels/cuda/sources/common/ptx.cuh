@@ -22,7 +22,7 @@ MORAY_INLINE void admit_next_kernel() {
 }
 
 // Short kernels admit the next one before they wait, so that a product behind them can already fetch
-// weights. Long ones admit it afterwards, which stops waiting blocks from piling up.
+// weights. Long ones admit it later, which stops waiting blocks from piling up.
 MORAY_INLINE void begin_short_kernel() {
   admit_next_kernel();
   wait_for_inputs();
@@ -44,8 +44,6 @@ MORAY_INLINE uint4 load_streaming(const void* source) {
   return v;
 }
 
-MORAY_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-
 // Copies 16 bytes to shared memory without passing through registers; writes zeros if not `valid`.
 MORAY_INLINE void copy_async(uint32_t target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
@@ -66,7 +64,10 @@ MORAY_INLINE void load_shared(uint32_t (&r)[Words], uint32_t address) {
   } else if constexpr (Words == 2) {
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(r[0]), "=r"(r[1]) : "r"(address) : "memory");
   } else {
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
   }
 }
 
@@ -109,10 +110,10 @@ MORAY_INLINE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
 //   d: [g][2t], [g][2t+1], [g+8][2t], [g+8][2t+1]
 template <typename Operand = bf16>
 MORAY_INLINE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define MORAY_MMA(type)                                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                         \
+#define MORAY_MMA(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Operand, bf16>) {
     MORAY_MMA("bf16");
@@ -172,9 +173,10 @@ struct Barrier {
   // One thread has the copy engine move a whole run of bytes; the phase cannot end before they land.
   MORAY_INLINE void copy_in_bulk(uint32_t target, const void* source, int bytes) const {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                 "l"(source), "r"(bytes), "r"(address)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+        "l"(source), "r"(bytes), "r"(address)
+        : "memory");
   }
 #endif
 };

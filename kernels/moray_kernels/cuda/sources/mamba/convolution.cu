@@ -31,11 +31,13 @@ struct Filter {
   }
 
   MORAY_INLINE Octet push(uint4 input) {
-    const Octet a = Octet::from(window[0]), b = Octet::from(window[1]), c = Octet::from(window[2]), d = Octet::from(input);
+    const Octet a = Octet::from(window[0]), b = Octet::from(window[1]), c = Octet::from(window[2]),
+                d = Octet::from(input);
     window[0] = window[1], window[1] = window[2], window[2] = input;
     Octet out;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) out[i] = silu(bias[i] + taps[i].x * a[i] + taps[i].y * b[i] + taps[i].z * c[i] + taps[i].w * d[i]);
+    for (int i = 0; i < 8; ++i)
+      out[i] = silu(bias[i] + taps[i].x * a[i] + taps[i].y * b[i] + taps[i].z * c[i] + taps[i].w * d[i]);
     return out;
   }
 };
@@ -43,16 +45,18 @@ struct Filter {
 __global__ void __launch_bounds__(kThreads) convolve_decode_kernel(Arguments p) {
   const int channel = 8 * (blockIdx.x * kThreads + threadIdx.x);
   Filter filter(p, min(channel, p.channels - 8));
+  int slot = p.slots[blockIdx.y];
   begin_short_kernel();
   if (channel >= p.channels) return;
   // In a large batch a thread serves several rows, since its weights are more bytes than one row's data.
   for (int token = blockIdx.y; token < p.decode_rows; token += gridDim.y) {
-    const int slot = p.slots[token];
+    const int next_slot = p.slots[min(token + int(gridDim.y), p.decode_rows - 1)];
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) filter.window[i] = load_as<uint4>(p.kept(slot, i) + channel);
     filter.push(load_as<uint4>(p.x[token] + channel)).store(p.out[token] + channel);
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) store_as(p.kept(slot, i) + channel, filter.window[i]);
+    slot = next_slot;
   }
 }
 
@@ -73,7 +77,8 @@ __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p)
     for (int base = first; base < min(first + kRunTokens, row.length); base += 8) {
       uint4 inputs[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) inputs[i] = load_as<uint4>(p.x[row.first_token + min(base + i, row.length - 1)] + channel);
+      for (int i = 0; i < 8; ++i)
+        inputs[i] = load_as<uint4>(p.x[row.first_token + min(base + i, row.length - 1)] + channel);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (base + i < row.length) filter.push(inputs[i]).store(p.out[row.first_token + base + i] + channel);
@@ -93,7 +98,8 @@ __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p)
 void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, Tensor slots, int decode_rows,
               MaybeTensor prefill, int longest_row) {
   const int tokens = x.size(0), channels = x.size(1), blocks = ceil_div(channels, 8 * kThreads);
-  MORAY_REQUIRE(channels % 8 == 0 && decode_rows <= tokens) << "x must have a row for each token, and channels in eights";
+  MORAY_REQUIRE(channels % 8 == 0 && decode_rows <= tokens)
+      << "x must have a row for each token, and channels in eights";
   MORAY_REQUIRE(history.ndim() == 3 && history.size(1) == kHistory && history.size(2) == channels)
       << "the history must have shape [slots, 3, " << channels << "]";
   Arguments arguments{matrix<const bf16>(x, "x", tokens, channels),
@@ -101,7 +107,8 @@ void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, 
                       flat<bf16>(history, "history", 0, 16),
                       flat<const float>(weight, "weight", 4 * channels, 16),
                       flat<const float>(bias, "bias", channels, 16),
-                      channels, decode_rows,
+                      channels,
+                      decode_rows,
                       flat<const int>(slots, "slots", tokens)};
   launch(convolve_decode_kernel, dim3(blocks, std::min(decode_rows, 128)), kThreads, 0, arguments);
   if (!prefill.has_value()) return;

@@ -40,42 +40,52 @@ struct Shared {
 struct Place {
   PrefillRow sequence;
   int head, first_row, rows;  // first_row counts through all heads
+  float skip, dt_bias, decay_rate;
 };
 
+// Copies `Width` columns of a chunk's tokens; tokens past the end become zeros, and are not read.
+template <int Width>
+MORAY_INLINE void fetch_columns(bf16 (&target)[kChunk][Width + kPad], const bf16* first_token, uint32_t stride,
+                                int tokens, int columns) {
+  constexpr int kAtOnce = kThreads / (Width / 8);
+  const int t = threadIdx.x / (Width / 8), column = threadIdx.x % (Width / 8) * 8;
+  const bf16* source = first_token + (t * stride + min(column, columns - 8));
+#pragma unroll
+  for (int down = 0; down < kChunk; down += kAtOnce) {
+    copy_async(shared_address(&target[t][column]) + down * sizeof(target[0]), source + uint64_t{stride} * down,
+               t + down < tokens);
+  }
+}
+
 template <int N, int BlockRows>
-MORAY_INLINE void fetch_chunk(const Arguments& p, const Place& place, int first, typename Shared<N, BlockRows>::Stage& stage) {
-  const int group = p.group_of(place.head), remaining = place.sequence.length - first;
-  const auto token_of = [&](int t) { return place.sequence.first_token + first + min(t, remaining - 1); };
-#pragma unroll
-  for (int i = 0; i < kChunk * N / 8 / kThreads; ++i) {
-    const int t = (i * kThreads + threadIdx.x) / (N / 8), column = threadIdx.x % (N / 8) * 8;
-    copy_async(shared_address(&stage.b[t][column]), p.b(token_of(t), group) + column, t < remaining);
-    copy_async(shared_address(&stage.c[t][column]), p.c(token_of(t), group) + column, t < remaining);
-  }
-#pragma unroll
-  for (int i = 0; i < kChunk * BlockRows / 8 / kThreads; ++i) {
-    const int t = (i * kThreads + threadIdx.x) / (BlockRows / 8), row = threadIdx.x % (BlockRows / 8) * 8;
-    copy_async(shared_address(&stage.x[t][row]), p.xbc[token_of(t)] + place.first_row + min(row, place.rows - 8), t < remaining);
-  }
+MORAY_INLINE void fetch_chunk(const Arguments& p, const Place& place, int first,
+                              typename Shared<N, BlockRows>::Stage& stage) {
+  const int group = p.group_of(place.head), token = place.sequence.first_token + first,
+            tokens = place.sequence.length - first;
+  fetch_columns<N>(stage.c, p.c(token, group), p.xbc.stride, tokens, N);
+  fetch_columns<N>(stage.b, p.b(token, group), p.xbc.stride, tokens, N);
+  fetch_columns<BlockRows>(stage.x, p.xbc[token] + place.first_row, p.xbc.stride, tokens, place.rows);
   commit_copies();
 }
 
 // One warp, two tokens a lane. They are read a chunk before they are needed, to hide the latency.
 MORAY_INLINE bf16x2 read_dt(const Arguments& p, const Place& place, int first, int lane) {
-  const auto of_token = [&](int t) { return p.dt[place.sequence.first_token + min(t, place.sequence.length - 1)][place.head]; };
+  const auto of_token = [&](int t) {
+    return p.dt[place.sequence.first_token + min(t, place.sequence.length - 1)][place.head];
+  };
   return {of_token(first + 2 * lane), of_token(first + 2 * lane + 1)};
 }
 
 // Tokens past the end get step 0, and so change nothing.
-MORAY_INLINE void compute_decays(const Arguments& p, const Place& place, int first, bf16x2 dt, Decays& decays, int lane) {
+MORAY_INLINE void compute_decays(const Place& place, int first, bf16x2 dt, Decays& decays, int lane) {
   float steps[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const float step = softplus(__bfloat162float(i ? dt.y : dt.x) + p.dt_bias[place.head]);
+    const float step = softplus(__bfloat162float(i ? dt.y : dt.x) + place.dt_bias);
     steps[i] = first + 2 * lane + i < place.sequence.length ? step : 0;
   }
   const float running = running_sum(steps[0] + steps[1], lane);
-  const float rate = p.decay_rate[place.head] * kLog2e, total = __shfl_sync(kAllLanes, running, 31);
+  const float rate = place.decay_rate * kLog2e, total = __shfl_sync(kAllLanes, running, 31);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float so_far = i ? running : running - steps[1];
@@ -101,7 +111,8 @@ struct StateWarp {
     if (row >= place.rows) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      State* memory = p.state_row<State>(place.sequence.slot, place.first_row + row + lane / 4 + 8 * half) + column + lane % 4 * 2;
+      State* memory =
+          p.state_row<State>(place.sequence.slot, place.first_row + row + lane / 4 + 8 * half) + column + lane % 4 * 2;
 #pragma unroll
       for (int tile = 0; tile < kColumns / 8; ++tile) {
         float &even = state[tile][2 * half], &odd = state[tile][2 * half + 1];
@@ -111,8 +122,10 @@ struct StateWarp {
           store_as(memory + 8 * tile, pack<State>(even, odd));
         } else {
           float2 pair;
-          if constexpr (sizeof(State) == 4) pair = load_as<float2>(memory + 8 * tile);
-          else pair = unpack<State>(load_as<uint32_t>(memory + 8 * tile));
+          if constexpr (sizeof(State) == 4)
+            pair = load_as<float2>(memory + 8 * tile);
+          else
+            pair = unpack<State>(load_as<uint32_t>(memory + 8 * tile));
           even = pair.x, odd = pair.y;
         }
       }
@@ -121,24 +134,29 @@ struct StateWarp {
 
   // S · C for every token of the chunk.
   MORAY_INLINE void read_out(const typename Memory::Stage& stage, Memory& memory) const {
+    constexpr int kAtOnce = N == 128 && BlockRows == 64 ? 32 : 64;  // tokens; as many as the registers allow
 #pragma unroll 1
-    for (int first = 0; first < kChunk; first += 32) {
-      float y[4][4] = {};
+    for (int first = 0; first < kChunk; first += kAtOnce) {
+      float y[kAtOnce / 8][4] = {};
 #pragma unroll
       for (int k = 0; k < kColumns / 16; ++k) {
-        const float(&low)[4] = state[2 * k], (&high)[4] = state[2 * k + 1];
-        const uint32_t a[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]), pack(high[2], high[3])};
+        const float (&low)[4] = state[2 * k], (&high)[4] = state[2 * k + 1];
+        const uint32_t a[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]),
+                               pack(high[2], high[3])};
 #pragma unroll
-        for (int pair = 0; pair < 2; ++pair) {
+        for (int pair = 0; pair < kAtOnce / 16; ++pair) {
           uint32_t c[4];
-          load_matrices(c, shared_address(&stage.c[first + 16 * pair + lane / 16 * 8 + lane % 8][column + 16 * k + lane / 8 % 2 * 8]));
+          load_matrices(
+              c, shared_address(
+                     &stage.c[first + 16 * pair + lane / 16 * 8 + lane % 8][column + 16 * k + lane / 8 % 2 * 8]));
           mma(y[2 * pair], a, c[0], c[1]);
           mma(y[2 * pair + 1], a, c[2], c[3]);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        memory.from_state[part][first + i / 4 * 8 + lane % 4 * 2 + i % 2][row + lane / 4 + i / 2 % 2 * 8] = y[i / 4][i % 4];
+      for (int i = 0; i < kAtOnce / 2; ++i) {
+        memory.from_state[part][first + i / 4 * 8 + lane % 4 * 2 + i % 2][row + lane / 4 + i / 2 % 2 * 8] =
+            y[i / 4][i % 4];
       }
     }
   }
@@ -172,7 +190,7 @@ template <int N, int BlockRows, int Index>
 MORAY_INLINE void emit_tokens(const Arguments& p, const Place& place, int first, const Shared<N, BlockRows>& memory,
                               const typename Shared<N, BlockRows>::Stage& stage, const Decays& decays, int lane) {
   float overlaps[2 * Index + 2][4] = {};  // C[t] · B[s]
-#pragma unroll 4
+#pragma unroll 8
   for (int k = 0; k < N; k += 16) {
     uint32_t c[4];
     load_matrices(c, shared_address(&stage.c[16 * Index + lane % 16][k + lane / 16 * 8]));
@@ -209,7 +227,6 @@ MORAY_INLINE void emit_tokens(const Arguments& p, const Place& place, int first,
     }
   }
 
-  const float skip = p.skip[place.head];
   wait_for_signal(kThreads);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -221,7 +238,7 @@ MORAY_INLINE void emit_tokens(const Arguments& p, const Place& place, int first,
     for (int tile = 0; tile < BlockRows / 8; ++tile) {
       const int row = 8 * tile + lane % 4 * 2;
       const float2 x = unpack(load_as<uint32_t>(&stage.x[t][row]));
-      float even = y[tile][2 * half] + skip * x.x, odd = y[tile][2 * half + 1] + skip * x.y;
+      float even = y[tile][2 * half] + place.skip * x.x, odd = y[tile][2 * half + 1] + place.skip * x.y;
 #pragma unroll
       for (int part = 0; part < Shared<N, BlockRows>::kParts; ++part) {
         const float2 earlier = load_as<float2>(&memory.from_state[part][t][row]);
@@ -249,12 +266,18 @@ MORAY_INLINE void for_each_chunk(const Arguments& p, const Place& place, Shared<
 }
 
 template <typename State, int N, int BlockRows>
-__global__ void __launch_bounds__(kThreads, N == 256 ? 1 : 2) scan_kernel(Arguments p) {
+__global__ void __launch_bounds__(kThreads, N == 256 || BlockRows == 32 ? 1 : 2) scan_kernel(Arguments p) {
   extern __shared__ __align__(16) uint8_t bytes[];
   auto& memory = *reinterpret_cast<Shared<N, BlockRows>*>(bytes);
   begin_long_kernel();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, offset = blockIdx.x * BlockRows;
-  const Place place{p.rows[blockIdx.z], int(blockIdx.y), int(blockIdx.y) * p.head_size + offset, min(BlockRows, p.head_size - offset)};
+  const Place place{p.rows[blockIdx.z],
+                    int(blockIdx.y),
+                    int(blockIdx.y) * p.head_size + offset,
+                    min(BlockRows, p.head_size - offset),
+                    p.skip[blockIdx.y],
+                    p.dt_bias[blockIdx.y],
+                    p.decay_rate[blockIdx.y]};
   fetch_chunk<N, BlockRows>(p, place, 0, memory.stages[0]);
 
   if (warp < 4) {
@@ -269,11 +292,11 @@ __global__ void __launch_bounds__(kThreads, N == 256 ? 1 : 2) scan_kernel(Argume
   } else {
     // The first token warp has the fewest pairs of tokens, so it also prepares the next chunk's decays.
     bf16x2 dt = read_dt(p, place, kChunk, lane);
-    if (warp == 4) compute_decays(p, place, 0, read_dt(p, place, 0, lane), memory.decays[0], lane);
+    if (warp == 4) compute_decays(place, 0, read_dt(p, place, 0, lane), memory.decays[0], lane);
     for_each_chunk(p, place, memory, [&](int first, const auto& stage, int parity) {
       const Decays& decays = memory.decays[parity];
       if (warp == 4) {
-        compute_decays(p, place, first + kChunk, dt, memory.decays[parity ^ 1], lane);
+        compute_decays(place, first + kChunk, dt, memory.decays[parity ^ 1], lane);
         dt = read_dt(p, place, first + 2 * kChunk, lane);
         emit_tokens<N, BlockRows, 0>(p, place, first, memory, stage, decays, lane);
       } else if (warp == 5) {
@@ -305,7 +328,7 @@ void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, bool narrow, int shared_l
     with_constant<64, 128, 256>(p.state_size, "state size", [&](auto size) {
       constexpr int kSize = decltype(size)::value;
       if (narrow) return launch_scan<decltype(type), kSize, kSize == 64 ? 64 : 32>(p, sequences, shared_limit);
-      launch_scan<decltype(type), kSize, kSize == 256 ? 32 : 64>(p, sequences, shared_limit);
+      launch_scan<decltype(type), kSize, 64>(p, sequences, shared_limit);
     });
   });
 }

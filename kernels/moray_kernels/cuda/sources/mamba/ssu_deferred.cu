@@ -14,10 +14,10 @@ namespace {
 constexpr int kSteps = 8;
 
 struct Arguments : Update {
-  bf16* pending_x;       // [slot][head][step][row]
-  bf16* pending_b;       // [slot][group][step][column]
-  float* pending_steps;  // [slot][head][step]
-  int* pending_count;    // [slot][head][row group]; a block reads and writes only its own
+  bf16* pending_x;            // [slot][head][step][row]
+  bf16* pending_b;            // [slot][group][step][column]
+  float* pending_steps;       // [slot][head][step]
+  int* pending_count;         // [slot][head][row group]; a block reads and writes only its own
   const PrefillRow* prefill;  // for settling: if it is there, it names the slots
 };
 
@@ -41,7 +41,7 @@ MORAY_INLINE float scatter_sums(float (&values)[Count], int lane) {
 template <int N, int BlockRows>
 struct Tokens {
   uint4 b[kSteps][N / 8];
-  alignas(16) float x[BlockRows][kSteps + 4];  // padded against bank conflicts
+  alignas(16) float x[BlockRows][kSteps + 4];           // padded against bank conflicts
   alignas(16) float weights[kSteps], overlaps[kSteps];  // overlaps: B[j] · C
   float decay;
 };
@@ -97,7 +97,8 @@ struct Block {
       if (j >= kSteps) break;
       b[i] = j < pending ? b[i] : j == current ? new_b : uint4{};
       tokens.b[j][lane()] = b[i];
-      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor) store_as(kept_b + j * N, new_b);
+      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor)
+        store_as(kept_b + j * N, new_b);
       const float overlap = reduce_lanes<Share::kLanes>(Octet::from(b[i]).dot(c));
       if (lane() == 0) tokens.overlaps[j] = overlap;
     }
@@ -150,7 +151,8 @@ struct Block {
     for (int pass = 0; pass < kPasses; pass += kTogether) {
       Octet states[kTogether];
 #pragma unroll
-      for (int i = 0; i < 8 * kTogether; ++i) states[i / 8][i % 8] = tokens.decay * shares[pass + i / 8].values()[i % 8];
+      for (int i = 0; i < 8 * kTogether; ++i)
+        states[i / 8][i % 8] = tokens.decay * shares[pass + i / 8].values()[i % 8];
 #pragma unroll 1
       for (int j = 0; j < kSteps; j += 2) {
 #pragma unroll
@@ -174,14 +176,15 @@ struct Block {
 
 // The grid is (runs of rows in a head, heads, tokens). With Settle there is no current token.
 template <typename State, int N, int BlockRows, bool Settle>
-__global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5) deferred_kernel(const __grid_constant__ Arguments p) {
+__global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5)
+    deferred_kernel(const __grid_constant__ Arguments p) {
   __shared__ Tokens<N, BlockRows> tokens;
-  begin_long_kernel();
   const int token = blockIdx.z, first = blockIdx.x * BlockRows;
   const bool of_prefill = Settle && p.prefill;
   const int slot = of_prefill ? p.prefill[token].slot : p.slots[token];
   const int position = (of_prefill ? p.prefill[token].position : p.positions[token]) - Settle;
   Block<State, N, BlockRows> block{p, tokens, token, slot, int(blockIdx.y), first, min(BlockRows, p.head_size - first)};
+  begin_long_kernel();
   if (Settle ? slot == 0 : skip_padding(p, slot, token, block.first_row(), block.rows)) return;
 
   int* counts = p.pending_count + (block.slot_head() * p.head_size + first) / kRowGroup;
@@ -200,11 +203,10 @@ __global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5) de
 
 Arguments with_pending(const Update& update, const Tensor& state, Tensor x, Tensor b, Tensor steps, Tensor count) {
   const int64_t slots = state.size(0), heads = slots * update.heads;
-  return {update,
-          flat<bf16>(x, "pending_x", heads * kSteps * update.head_size, 16),
+  return {update, flat<bf16>(x, "pending_x", heads * kSteps * update.head_size, 16),
           flat<bf16>(b, "pending_b", slots * update.groups * kSteps * update.state_size, 16),
           flat<float>(steps, "pending_steps", heads * kSteps, 16),
-          flat<int>(count, "pending_count", heads * update.head_size / kRowGroup)};
+          flat<int>(count, "pending_count", heads * update.head_size / kRowGroup, 16)};
 }
 
 template <int N>

@@ -11,7 +11,8 @@ constexpr int kTilePieces = 8;  // of 16 bytes
 
 template <typename State, int N>
 __global__ void __launch_bounds__(kUpdateThreads) horizontal_kernel(Update p) {
-  constexpr int kPieceColumns = 16 / sizeof(State), kTileColumns = kTilePieces * kPieceColumns, kTiles = N / kTileColumns;
+  constexpr int kPieceColumns = 16 / sizeof(State), kTileColumns = kTilePieces * kPieceColumns,
+                kTiles = N / kTileColumns;
   __shared__ uint4 ring[kStages][kUpdateThreads][kTilePieces];
   __shared__ __align__(16) float b[N], c[N];
   begin_long_kernel();
@@ -19,7 +20,9 @@ __global__ void __launch_bounds__(kUpdateThreads) horizontal_kernel(Update p) {
   if (skip_padding(p, run.slot, run.token, run.first, run.count)) return;
 
   // Swizzled, so that neither a walk along a row nor one down a column meets bank conflicts.
-  const auto piece_of = [&](int tile, int row, int piece) -> uint4& { return ring[tile % kStages][row][piece ^ row % 8]; };
+  const auto piece_of = [&](int tile, int row, int piece) -> uint4& {
+    return ring[tile % kStages][row][piece ^ row % 8];
+  };
   const auto for_each_line_piece = [&](int tile, auto move) {
     const int piece = threadIdx.x % 8, first_row = threadIdx.x / 32 * 32 + threadIdx.x % 32 / 8;
     State* memory = p.state_row<State>(run.slot, run.first + first_row) + tile * kTileColumns + piece * kPieceColumns;
@@ -29,7 +32,8 @@ __global__ void __launch_bounds__(kUpdateThreads) horizontal_kernel(Update p) {
     }
   };
   const auto request = [&](int tile) {
-    if (tile < kTiles) for_each_line_piece(tile, [](uint4& shared, State* memory) { copy_async(shared_address(&shared), memory); });
+    if (tile < kTiles)
+      for_each_line_piece(tile, [](uint4& shared, State* memory) { copy_async(shared_address(&shared), memory); });
     commit_copies();
   };
 #pragma unroll
@@ -76,7 +80,8 @@ void ssu_horizontal(MORAY_UPDATE_PARAMETERS, int block_rows) {
   MORAY_REQUIRE(block_rows == kUpdateThreads) << "a block takes " << kUpdateThreads << " rows";
   const Update p = describe_update(MORAY_UPDATE_ARGUMENTS);
   with_state(state, [&](auto type, auto size) {
-    launch(horizontal_kernel<decltype(type), decltype(size)::value>, RowRun::grid(p, block_rows, tokens), kUpdateThreads, 0, p);
+    launch(horizontal_kernel<decltype(type), decltype(size)::value>, RowRun::grid(p, block_rows, tokens),
+           kUpdateThreads, 0, p);
   });
 }
 

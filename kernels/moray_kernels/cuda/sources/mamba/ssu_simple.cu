@@ -43,7 +43,8 @@ void ssu_simple(MORAY_UPDATE_PARAMETERS, int block_rows) {
   with_state(state, [&](auto type, auto size) {
     constexpr int kSize = decltype(size)::value;
     with_constant<16, kSize == 64 ? 64 : 32>(block_rows, "blocks of", [&](auto rows) {
-      launch(simple_kernel<decltype(type), kSize, decltype(rows)::value>, RowRun::grid(p, block_rows, tokens), kUpdateThreads, 0, p);
+      launch(simple_kernel<decltype(type), kSize, decltype(rows)::value>, RowRun::grid(p, block_rows, tokens),
+             kUpdateThreads, 0, p);
     });
   });
 }

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kUpdateThreads) vertical_kernel(Arguments p) {
 #pragma unroll
     for (int i = 0; i < Share::kPieces; ++i) {
       if (tile >= tiles) break;
-      copy_async(shared_address(&ring[tile % kStages][i][threadIdx.x]), source + tile * Share::kRowsAtOnce * N + Share::column(i));
+      copy_async(shared_address(&ring[tile % kStages][i][threadIdx.x]),
+                 source + tile * Share::kRowsAtOnce * N + Share::column(i));
     }
     commit_copies();
   };
@@ -39,7 +40,8 @@ __global__ void __launch_bounds__(kUpdateThreads) vertical_kernel(Arguments p) {
   const int position = p.positions[run.token];
   const Octet b = Octet::from(Share::load_vector(p.b(run.token, run.group)));
   const Octet c = Octet::from(Share::load_vector(p.c(run.token, run.group)));
-  for (int row = threadIdx.x; row < run.count; row += kUpdateThreads) inputs[row] = RowInput::of(p, run.token, run.first + row);
+  for (int row = threadIdx.x; row < run.count; row += kUpdateThreads)
+    inputs[row] = RowInput::of(p, run.token, run.first + row);
   __syncthreads();
 
   for (int tile = 0; tile < tiles; ++tile) {
@@ -63,7 +65,8 @@ void ssu_vertical(MORAY_UPDATE_PARAMETERS, int block_rows) {
       << "a block takes up to " << kMaxBlockRows << " rows, in steps of " << kRowGroup;
   const Arguments p{describe_update(MORAY_UPDATE_ARGUMENTS), block_rows};
   with_state(state, [&](auto type, auto size) {
-    launch(vertical_kernel<decltype(type), decltype(size)::value>, RowRun::grid(p, block_rows, tokens), kUpdateThreads, 0, p);
+    launch(vertical_kernel<decltype(type), decltype(size)::value>, RowRun::grid(p, block_rows, tokens), kUpdateThreads,
+           0, p);
   });
 }
 

@@ -19,7 +19,9 @@ struct Recurrence {
   MORAY_INLINE int group_of(int head) const { return group_heads.divide(head); }
   MORAY_INLINE const bf16* b(int token, int group) const { return xbc[token] + heads * head_size + group * state_size; }
   MORAY_INLINE const bf16* c(int token, int group) const { return b(token, groups + group); }
-  MORAY_INLINE float step(int token, int head) const { return softplus(__bfloat162float(dt[token][head]) + dt_bias[head]); }
+  MORAY_INLINE float step(int token, int head) const {
+    return softplus(__bfloat162float(dt[token][head]) + dt_bias[head]);
+  }
 
   // `row` counts through all heads.
   template <typename State>
@@ -51,7 +53,12 @@ inline Recurrence describe_recurrence(MORAY_RECURRENCE_PARAMETERS) {
           flat<const float>(decay_rate, "decay_rate", heads),
           flat<const float>(skip, "skip", heads),
           flat<const float>(dt_bias, "dt_bias", heads),
-          heads, head_size, groups, state_size, heads / groups, head_size};
+          heads,
+          head_size,
+          groups,
+          state_size,
+          heads / groups,
+          head_size};
 }
 
 }  // namespace moray

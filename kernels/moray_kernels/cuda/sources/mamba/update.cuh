@@ -31,9 +31,13 @@ struct Update : Recurrence {
       return __byte_perm(__float_as_uint(low) + (noise & 0xffff), __float_as_uint(high) + (noise >> 16), 0x7632);
     } else {
       // Scaled down, float16's subnormals are float32's, so the same 13 bits are dropped at every size.
-      const auto nudge = [](float x, uint32_t bits) { return __uint_as_float(__float_as_uint(x * 0x1p-112f) + bits) * 0x1p112f; };
+      const auto nudge = [](float x, uint32_t bits) {
+        return __uint_as_float(__float_as_uint(x * 0x1p-112f) + bits) * 0x1p112f;
+      };
       uint32_t packed;
-      asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(nudge(high, noise >> 19)), "f"(nudge(low, (noise & 0xffff) >> 3)));
+      asm("cvt.rz.f16x2.f32 %0, %1, %2;"
+          : "=r"(packed)
+          : "f"(nudge(high, noise >> 19)), "f"(nudge(low, (noise & 0xffff) >> 3)));
       return packed;
     }
   }
@@ -129,8 +133,12 @@ MORAY_INLINE bool skip_padding(const Update& p, int slot, int token, int first_r
 // Only the first `tokens` rows are decode rows.
 inline Update describe_update(MORAY_UPDATE_PARAMETERS) {
   MORAY_REQUIRE(tokens <= xbc.size(0)) << "xbc has fewer rows than the batch";
-  return {describe_recurrence(MORAY_RECURRENCE_ARGUMENTS), flat<const int>(slots, "slots", tokens),
-          flat<const int>(positions, "positions", tokens), rounds, layer, first_head};
+  return {describe_recurrence(MORAY_RECURRENCE_ARGUMENTS),
+          flat<const int>(slots, "slots", tokens),
+          flat<const int>(positions, "positions", tokens),
+          rounds,
+          layer,
+          first_head};
 }
 
 // Calls `body` with a value of the state's type, and the state size as a constant.

@@ -39,7 +39,8 @@ struct Fp4 {
     const uint32_t word = words[0], gathered = (word >> 7 & 0x00D800D8) * 0x821;  // three copies, not overlapping
     const uint32_t placed[4] = {word, word << 3, word << 6, gathered};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = bits_as<uint32_t>(__hmul2(bits_as<bf16x2>(placed[i] & 0x81C081C0), for_register(both, i)));
+    for (int i = 0; i < 4; ++i)
+      a[i] = bits_as<uint32_t>(__hmul2(bits_as<bf16x2>(placed[i] & 0x81C081C0), for_register(both, i)));
   }
 };
 
@@ -50,7 +51,8 @@ struct Scaled : Codes {
   using Field = uint16_t;
   using Scales = std::conditional_t<HasOffsets, uint2, uint32_t>;
 
-  static MORAY_INLINE void dequantize(uint32_t (&a)[4], const uint32_t (&words)[Codes::kPlanes], const uint32_t* scales, int block) {
+  static MORAY_INLINE void dequantize(uint32_t (&a)[4], const uint32_t (&words)[Codes::kPlanes], const uint32_t* scales,
+                                      int block) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bf16x2 value = Codes::value(words, i), scale = for_register(bits_as<bf16x2>(scales[kFields * block]), i);

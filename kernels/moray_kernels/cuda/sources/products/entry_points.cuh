@@ -5,7 +5,7 @@
 #include "repack.cuh"
 #include "tiled.cuh"
 
-#define MORAY_EXPORT_PRODUCTS(name, ...)                                            \
+#define MORAY_EXPORT_PRODUCTS(name, ...)                                           \
   TVM_FFI_DLL_EXPORT_TYPED_FUNC(direct_##name, (moray::direct::run<__VA_ARGS__>)); \
   TVM_FFI_DLL_EXPORT_TYPED_FUNC(tiled_##name, (moray::tiled::run<__VA_ARGS__>))
 

@@ -6,7 +6,7 @@
 //
 // A format gives a lane its share of a strip in two ways:
 //   from_shared  in the tensor core's own order of depth, which wgmma needs;
-//   from_global  in an order that lets weights and activations both be read 16 bytes at a time. Any order
+//   Reader       in an order that lets weights and activations both be read 16 bytes at a time. Any order
 //                of depth gives the same sum, if the activations follow it.
 #pragma once
 
@@ -37,7 +37,6 @@ struct Packed {
   static constexpr int kBlocks = kChunkDepth / Codec::kBlockDepth;
   static constexpr int kScaleBytes = kBlocks * sizeof(Scales);  // for two rows
   static constexpr int kRecordBytes = kPlanes * kPlaneBytes + 32 * kScaleBytes;
-  static constexpr int kChunksInRegisters = 4 / kPlanes;
 
   static __host__ __device__ int64_t matrix_bytes(int rows, int depth) {
     return int64_t{kRecordBytes} * ceil_div(rows, kPanelRows) * ceil_div(depth, kChunkDepth);
@@ -47,51 +46,56 @@ struct Packed {
     return weights.data + (int64_t{panel} * weights.chunks + chunk) * kRecordBytes;
   }
 
-  static MORAY_INLINE int scale_offset(int strip, int g) { return kPlanes * kPlaneBytes + (strip * 8 + g) * kScaleBytes; }
+  static MORAY_INLINE int scale_offset(int strip, int g) {
+    return kPlanes * kPlaneBytes + (strip * 8 + g) * kScaleBytes;
+  }
 
   // Lane 4g+t takes all of depths 16t to 16t+15, which have one scale.
   static MORAY_INLINE int share_depth(int lane, int half) { return lane % 4 * 16 + half * 8; }
 
-  struct Share {
-    uint4 codes[kPlanes];
-    uint32_t scales[Codec::kFields];
-
-    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const {
-      uint32_t words[kPlanes];
-#pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) words[plane] = (&codes[plane].x)[i];
-      Codec::dequantize(a, words, scales, 0);
-    }
-  };
-
-  // A lane's way along one strip.
+  // A warp's way along one strip: it copies each chunk to a place in shared memory, and later reads it.
+  // Eight neighbouring lanes must copy one whole line, or the copy makes several times the requests.
   struct Reader {
-    const uint8_t *codes, *scales, *line;
+    static constexpr int kPlaceBytes = kPlanes * 512 + 8 * kScaleBytes;
+    static constexpr int kPlaces = 8 / kPlanes;
+    const uint8_t* codes;
+    int lane, to_scales;
 
-    MORAY_INLINE Reader(WeightView weights, int strip, int lane) {
-      const uint8_t* first = record(weights, strip / 4, 0);
-      codes = first + (strip % 4 * 32 + lane % 4 * 8 + lane / 4) * 16;
-      scales = first + scale_offset(strip % 4, lane / 4) + lane % 4 * kBlocks / 4 * sizeof(Scales);
-      const int piece = lane % (8 * kPlanes);
-      line = piece < 4 * kPlanes ? first + piece / 4 * kPlaneBytes + strip % 4 * 512 + piece % 4 * 128 : scales;
-    }
+    // Where the words of fragment `f` and row pair `g` go, so that neither side meets bank conflicts.
+    static MORAY_INLINE int swizzled(int f, int g) { return (8 * f + (g ^ 2 * f)) * 16; }
 
-    MORAY_INLINE Share from_global(WeightView, int chunk, int) const {
-      Share share;
+    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane)
+        : codes(record(weights, strip / 4, chunk) + strip % 4 * 512 + 16 * lane),
+          lane(lane),
+          to_scales(scale_offset(strip % 4, 0) - strip % 4 * 512) {}
+
+    MORAY_INLINE void request_next(uint32_t place) {
 #pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) share.codes[plane] = load_streaming(codes + chunk * kRecordBytes + plane * kPlaneBytes);
-      const Scales loaded = __ldg(reinterpret_cast<const Scales*>(scales + chunk * kRecordBytes));
-      if constexpr (Codec::kFields == 2) {
-        share.scales[0] = loaded.x, share.scales[1] = loaded.y;
-      } else {
-        share.scales[0] = loaded;
-      }
-      return share;
+      for (int plane = 0; plane < kPlanes; ++plane)
+        copy_async(place + 512 * plane + swizzled(lane / 8, lane % 8), codes + plane * kPlaneBytes);
+      copy_async_if(lane < kScaleBytes / 2, place + 512 * kPlanes + 16 * lane, codes + to_scales);
+      codes += kRecordBytes;
     }
 
-    // 32 / kChunksInRegisters neighbouring lanes cover a chunk between them.
-    MORAY_INLINE void prefetch(int chunk) const { prefetch_to_l2(line + chunk * kRecordBytes); }
+    MORAY_INLINE void read(uint32_t (&a)[4][4], uint32_t place) const {
+      const int g = lane / 4, t = lane % 4, scale = g * kScaleBytes + t * kBlocks / 4 * sizeof(Scales);
+      uint32_t planes[kPlanes][4], scales[Codec::kFields];
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) load_shared(planes[plane], place + 512 * plane + swizzled(t, g));
+      load_shared(scales, place + 512 * kPlanes + scale / 4 * 4);
+      if constexpr (sizeof(Scales) < 4) scales[0] >>= scale % 4 * 8;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, scales, 0);
+    }
   };
+
+  static MORAY_INLINE void dequantize(uint32_t (&a)[4], const uint32_t (&planes)[kPlanes][4], int fragment,
+                                      const uint32_t* scales, int block) {
+    uint32_t words[kPlanes];
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) words[plane] = planes[plane][fragment];
+    Codec::dequantize(a, words, scales, block);
+  }
 
   // Copies a tile's weights to shared memory, [panel][chunk], a stage at a time.
   struct Fetcher {
@@ -121,27 +125,24 @@ struct Packed {
   };
 
   // Where a lane's codes and scales lie within a record in shared memory.
-  static MORAY_INLINE int2 shared_offsets(int strip, int lane) { return {(strip * 32 + lane) * 16, scale_offset(strip, lane / 4)}; }
+  static MORAY_INLINE int2 shared_offsets(int strip, int lane) {
+    return {(strip * 32 + lane) * 16, scale_offset(strip, lane / 4)};
+  }
 
   static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
     uint32_t planes[kPlanes][4], scales[kScaleBytes / 4];
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
+    for (int plane = 0; plane < kPlanes; ++plane)
+      load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
     load_shared(scales, record + offsets.y);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t words[kPlanes];
-#pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) words[plane] = planes[plane][i];
-      Codec::dequantize(a[i], words, scales, i * kBlocks / 4);
-    }
+    for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, scales, i * kBlocks / 4);
   }
 };
 
 // Plain row-major bfloat16, so that cuBLAS can read the same copy.
 struct Bf16 {
   static constexpr int kRecordBytes = kPanelRows * kChunkDepth * 2;
-  static constexpr int kChunksInRegisters = 2;
 
   static __host__ __device__ int64_t matrix_bytes(int rows, int depth) { return int64_t{2} * rows * depth; }
 
@@ -150,40 +151,45 @@ struct Bf16 {
     return reinterpret_cast<const bf16*>(weights.data) + int64_t{min(row, weights.rows - 1)} * weights.depth;
   }
 
-  // Lane 4g+t takes depths 8t to 8t+7 and those 32 further on, so that each load covers whole sectors.
+  // Lane 4g+t takes depths 8t to 8t+7 and those 32 further on.
   static MORAY_INLINE int share_depth(int lane, int half) { return lane % 4 * 8 + half * 32; }
-
-  struct Share {
-    uint4 pieces[2][2];  // [row][half]
-
-    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const {
-#pragma unroll
-      for (int r = 0; r < 4; ++r) a[r] = (&pieces[r % 2][r / 2].x)[i];
-    }
-  };
-
-  struct Reader {
-    const bf16 *rows[2], *line;
-
-    MORAY_INLINE Reader(WeightView weights, int strip, int lane)
-        : rows{row_of(weights, strip * kStripRows + lane / 4 * 2), row_of(weights, strip * kStripRows + lane / 4 * 2 + 1)},
-          line(row_of(weights, strip * kStripRows + lane % 16)) {}
-
-    MORAY_INLINE Share from_global(WeightView weights, int chunk, int lane) const {
-      Share share;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int column = chunk * kChunkDepth + share_depth(lane, i % 2);
-        share.pieces[i / 2][i % 2] = column < weights.depth ? load_streaming(rows[i / 2] + column) : uint4{};
-      }
-      return share;
-    }
-
-    MORAY_INLINE void prefetch(int chunk) const { prefetch_to_l2(line + chunk * kChunkDepth); }
-  };
 
   // ldmatrix reads every other row, so those are the rows that must fall in different banks.
   static MORAY_INLINE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row / 2 % 8)) * 16; }
+
+  struct Reader {
+    static constexpr int kPlaceBytes = 2048, kPlaces = 4;
+    const bf16* rows[4];
+    int lane, remaining;  // remaining: columns from the lane's next one to the end
+
+    static MORAY_INLINE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row & 2) * 2) * 16; }
+
+    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane) : lane(lane) {
+      const int column = chunk * kChunkDepth + lane % 8 * 8;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) rows[i] = row_of(weights, strip * kStripRows + 4 * i + lane / 8) + column;
+      remaining = weights.depth - column;
+    }
+
+    MORAY_INLINE void request_next(uint32_t place) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        copy_async(place + 512 * i + swizzled(lane / 8, lane % 8), rows[i], remaining > 0);
+        rows[i] += kChunkDepth;
+      }
+      remaining -= kChunkDepth;
+    }
+
+    MORAY_INLINE void read(uint32_t (&a)[4][4], uint32_t place) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t words[4];
+        load_shared(words, place + swizzled(lane / 4 * 2 + i % 2, share_depth(lane, i / 2) / 8));
+#pragma unroll
+        for (int f = 0; f < 4; ++f) a[f][i] = words[f];
+      }
+    }
+  };
 
   struct Fetcher {
     static constexpr int kPanelBytes = kStageChunks * kRecordBytes;
@@ -200,8 +206,9 @@ struct Bf16 {
 #pragma unroll
         for (int c = 0; c < kStageChunks; ++c) {
           const bool valid = column + c * kChunkDepth < weights.depth;
-          copy_async(target + down / kPanelRows * kPanelBytes + c * kRecordBytes + swizzled(down % kPanelRows, lane % 8),
-                     source + (valid ? column + c * kChunkDepth : 0), valid);
+          copy_async(
+              target + down / kPanelRows * kPanelBytes + c * kRecordBytes + swizzled(down % kPanelRows, lane % 8),
+              source + (valid ? column + c * kChunkDepth : 0), valid);
         }
       }
     }

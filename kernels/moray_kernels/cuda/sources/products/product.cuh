@@ -20,15 +20,18 @@ struct Product {
 
   Rows<const bf16> x;
   Divisor fan_out;  // output row r reads input row r / fan_out
-  int outputs;  // tokens, or assignments
+  int outputs;      // tokens, or assignments
   Rows<bf16> out;
   Rows<float> wide_out;  // used instead, if it is there
 
   const int* counts;  // [expert]; null for a dense product
   Rows<const int> lists;
+  int list_length;
   const int2* places;  // [assignment]: its expert, and its index in that expert's list
 
-  MORAY_INLINE WeightView weights_of(int expert) const { return {weights + expert * expert_bytes, rows, depth, chunks}; }
+  MORAY_INLINE WeightView weights_of(int expert) const {
+    return {weights + expert * expert_bytes, rows, depth, chunks};
+  }
   MORAY_INLINE int input_row(int output_row) const { return fan_out.divide(output_row); }
   MORAY_INLINE int output_row(int expert, int index) const { return counts ? lists[expert][index] : index; }
 };
@@ -71,11 +74,10 @@ MORAY_INLINE void with_epilogue_kind(const Product& p, Body body) {
 }
 
 // The arguments that both kernels' entry points begin with.
-#define MORAY_PRODUCT_PARAMETERS                                                                                   \
-  Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit,    \
-      double alpha, Tensor x, Tensor out, MaybeTensor counts, MaybeTensor lists, MaybeTensor places
-#define MORAY_PRODUCT_ARGUMENTS \
-  weights, rows, row_scales, bias, activation, limit, alpha, x, out, counts, lists, places
+#define MORAY_PRODUCT_PARAMETERS                                                                                  \
+  Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit, double alpha, \
+      Tensor x, Tensor out, MaybeTensor counts, MaybeTensor lists, MaybeTensor places
+#define MORAY_PRODUCT_ARGUMENTS weights, rows, row_scales, bias, activation, limit, alpha, x, out, counts, lists, places
 
 template <typename Format>
 Product describe_product(MORAY_PRODUCT_PARAMETERS) {
@@ -101,10 +103,12 @@ Product describe_product(MORAY_PRODUCT_PARAMETERS) {
   }
   if (counts.has_value()) {
     p.counts = flat<const int>(counts, "counts", p.experts);
-    p.lists = matrix<const int>(lists.value(), "lists", p.experts, lists.value().size(1), 4);
+    p.list_length = lists.value().size(1);
+    p.lists = matrix<const int>(lists.value(), "lists", p.experts, p.list_length, 4);
     p.places = reinterpret_cast<const int2*>(flat<const int>(places.value(), "places", 2 * p.outputs, 8));
   } else {
     MORAY_REQUIRE(p.experts == 1) << "a stack of experts needs routing";
+    p.list_length = p.outputs;
   }
   return p;
 }

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(512) kernel(Arguments p) {
   const int strip = threadIdx.x / 128, fragment = threadIdx.x / 32 % 4, g = threadIdx.x / 4 % 8, t = threadIdx.x % 4;
   const int first_row = panel * kPanelRows + strip * kStripRows + 2 * g, column = chunk * kChunkDepth + fragment * 16;
   uint8_t* record = p.records + ((int64_t{expert} * gridDim.y + panel) * gridDim.x + chunk) * Format::kRecordBytes;
-  Field* scales = reinterpret_cast<Field*>(record + Format::scale_offset(strip, g)) + fragment * 16 / Codec::kBlockDepth * 2 * Codec::kFields;
+  Field* scales = reinterpret_cast<Field*>(record + Format::scale_offset(strip, g)) +
+                  fragment * 16 / Codec::kBlockDepth * 2 * Codec::kFields;
 
   uint32_t words[Codec::kPlanes] = {};
 #pragma unroll
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(512) kernel(Arguments p) {
     Field fields[Codec::kFields] = {};
 #pragma unroll
     for (int f = 0; f < Codec::kFields; ++f) {
-      if (first_row + odd < p.rows && column < p.depth) fields[f] = reinterpret_cast<const Field*>(p.scales)[block * Codec::kFields + f];
+      if (first_row + odd < p.rows && column < p.depth)
+        fields[f] = reinterpret_cast<const Field*>(p.scales)[block * Codec::kFields + f];
       if (t == 0 && column % Codec::kBlockDepth == 0) scales[2 * f + odd] = fields[f];
     }
 #pragma unroll
@@ -40,12 +42,14 @@ __global__ void __launch_bounds__(512) kernel(Arguments p) {
       // Padding has scale 0 too. The codes must be 0 there, since NVFP4's widened scales are never zero.
       if (fields[0] == 0 || column + 8 * far >= p.depth) continue;
       const uint8_t* pair = p.codes + (row * p.depth + column + 8 * far + 2 * t) * Codec::kPlanes / 2;
-      const uint32_t low = Codec::kPlanes == 1 ? pair[0] & 15 : pair[0], high = Codec::kPlanes == 1 ? pair[0] >> 4 : pair[1];
+      const uint32_t low = Codec::kPlanes == 1 ? pair[0] & 15 : pair[0],
+                     high = Codec::kPlanes == 1 ? pair[0] >> 4 : pair[1];
       words[far % Codec::kPlanes] |= Codec::weave(low, 2 * far + odd) | Codec::weave(high, 2 * far + odd) << 16;
     }
   }
 #pragma unroll
-  for (int plane = 0; plane < Codec::kPlanes; ++plane) store_as(record + plane * Format::kPlaneBytes + 4 * threadIdx.x, words[plane]);
+  for (int plane = 0; plane < Codec::kPlanes; ++plane)
+    store_as(record + plane * Format::kPlaneBytes + 4 * threadIdx.x, words[plane]);
 }
 
 template <typename Format>
@@ -53,9 +57,11 @@ void run(Tensor codes, Tensor scales, Tensor records) {
   using Codec = typename Format::Codec;
   MORAY_REQUIRE(codes.ndim() == 3) << "codes must have shape [experts, rows, bytes]";
   const int experts = codes.size(0), rows = codes.size(1), depth = codes.size(2) * 2 / Codec::kPlanes;
-  const int64_t scale_bytes = int64_t{experts} * rows * ceil_div(depth, Codec::kBlockDepth) * sizeof(typename Codec::Scales) / 2;
-  const Arguments arguments{flat<const uint8_t>(codes, "codes", 0), flat<const uint8_t>(scales, "scales", scale_bytes, 2),
-                            flat<uint8_t>(records, "records", experts * Format::matrix_bytes(rows, depth), 16), rows, depth};
+  const int64_t scale_bytes =
+      int64_t{experts} * rows * ceil_div(depth, Codec::kBlockDepth) * sizeof(typename Codec::Scales) / 2;
+  const Arguments arguments{
+      flat<const uint8_t>(codes, "codes", 0), flat<const uint8_t>(scales, "scales", scale_bytes, 2),
+      flat<uint8_t>(records, "records", experts * Format::matrix_bytes(rows, depth), 16), rows, depth};
   launch(kernel<Format>, dim3(ceil_div(depth, kChunkDepth), ceil_div(rows, kPanelRows), experts), 512, 0, arguments);
 }
 

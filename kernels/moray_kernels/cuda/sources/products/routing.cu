@@ -127,10 +127,16 @@ void route(Tensor logits, int experts, int terms, MaybeTensor bias, MaybeTensor 
       << "a router has at most " << 32 * kScoresPerLane << " experts, and a token at most 32";
   MORAY_REQUIRE(terms >= 1 && terms <= 2 && logits.size(1) >= experts * terms) << "logits has too few columns";
   const RouteArguments arguments{matrix<const float>(logits, "logits", tokens, logits.size(1), 4),
-                                 tokens, experts, terms, top_k, shared,
+                                 tokens,
+                                 experts,
+                                 terms,
+                                 top_k,
+                                 shared,
                                  flat<const float>(bias, "bias", experts),
                                  flat<const float>(selection_bias, "selection_bias", experts),
-                                 sigmoid, normalize, float(scale),
+                                 sigmoid,
+                                 normalize,
+                                 float(scale),
                                  flat<const int>(forced, "forced", tokens * top_k),
                                  flat<const int>(random_draw, "random_draw", 1),
                                  flat<int>(counts, "counts", experts + shared),
@@ -146,7 +152,9 @@ void combine(Tensor results, Tensor weights, Tensor out, Tensor counts, MaybeTen
   const CombineArguments arguments{matrix<const bf16>(results, "results", tokens * choices, width),
                                    flat<const float>(weights, "weights", tokens * choices),
                                    matrix<bf16>(out, "out", tokens, width),
-                                   width, choices, int(counts.numel()),
+                                   width,
+                                   choices,
+                                   int(counts.numel()),
                                    flat<int>(counts, "counts", 0),
                                    flat<int>(random_draw, "random_draw", 1)};
   launch(combine_kernel, dim3(tokens, ceil_div(width, 8 * 128)), 128, 0, arguments);

@@ -11,13 +11,16 @@ struct Tile {
 };
 
 struct Tiling {
-  Divisor tokens;   // the most in a tile
-  int panels;       // the same
+  Divisor tokens;  // the most in a tile
+  int panels;      // the same
   int all_panels;
   Divisor columns;  // tiles across the matrix's rows
 
   Tiling(const Product& p, int tokens, int panels)
-      : tokens(tokens), panels(panels), all_panels(ceil_div(p.rows, kPanelRows)), columns(ceil_div(all_panels, panels)) {}
+      : tokens(tokens),
+        panels(panels),
+        all_panels(ceil_div(p.rows, kPanelRows)),
+        columns(ceil_div(all_panels, panels)) {}
 };
 
 // A group is one tile's worth of an expert's tokens.
@@ -29,7 +32,8 @@ struct Schedule {
   MORAY_INLINE void build(const Product& p, const Tiling& tiling, int lane) {
     int loaded[kMaxExperts / 32];
 #pragma unroll
-    for (int i = 0; i < kMaxExperts / 32; ++i) loaded[i] = 32 * i + lane >= p.experts ? 0 : p.counts ? p.counts[32 * i + lane] : p.outputs;
+    for (int i = 0; i < kMaxExperts / 32; ++i)
+      loaded[i] = 32 * i + lane >= p.experts ? 0 : p.counts ? p.counts[32 * i + lane] : p.outputs;
     int total = 0;
 #pragma unroll
     for (int i = 0; i < kMaxExperts / 32; ++i) {
@@ -42,7 +46,9 @@ struct Schedule {
     if (lane == 0) groups_before[0] = 0;
   }
 
-  MORAY_INLINE int size(const Product& p, const Tiling& tiling) const { return groups_before[p.experts] * tiling.columns.divisor; }
+  MORAY_INLINE int size(const Product& p, const Tiling& tiling) const {
+    return groups_before[p.experts] * tiling.columns.divisor;
+  }
 
   // Called by whole warps.
   MORAY_INLINE Tile tile(const Product& p, const Tiling& tiling, int index) const {

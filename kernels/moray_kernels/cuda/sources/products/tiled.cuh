@@ -129,8 +129,7 @@ struct Multiplier {
       if (Tokens > 80 || c == Chunks - 1) wgmma_wait();
 #endif
     }
-    __syncwarp();
-    if (elect_one()) ring.drained().arrive();
+    ring.drained().arrive();
     ring.advance(a);
   }
 
@@ -140,7 +139,8 @@ struct Multiplier {
 #pragma unroll
     for (int i = 0; i < Tokens / 2; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll 1
-    for (int stages = a.product.chunks / kStageChunks; stages > 0; --stages) multiply_stage<Tokens, kStageChunks>(a, ring);
+    for (int stages = a.product.chunks / kStageChunks; stages > 0; --stages)
+      multiply_stage<Tokens, kStageChunks>(a, ring);
     if (a.product.chunks % kStageChunks) multiply_stage<Tokens, 1>(a, ring);
 #ifdef MORAY_HOPPER
 #pragma unroll
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
   if (threadIdx.x < a.stages) {
     const Ring mine{0, shared_address(barriers[threadIdx.x])};
     mine.filled().expect_arrivals(kFetchingThreads);
-    mine.drained().expect_arrivals(4 * a.tiling.panels);
+    mine.drained().expect_arrivals(128 * a.tiling.panels);
     fence_for_async_units();
   }
   begin_long_kernel();

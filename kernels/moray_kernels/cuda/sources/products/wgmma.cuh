@@ -18,9 +18,13 @@ MORAY_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;"
 
 // Moves registers between the warpgroups of a block.
 template <int Registers>
-MORAY_INLINE void keep_only_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers)); }
+MORAY_INLINE void keep_only_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
 template <int Registers>
-MORAY_INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers)); }
+MORAY_INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
 
 // wgmma is asynchronous, which the compiler does not know: this stops it moving a register's use past here.
 MORAY_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -48,12 +52,12 @@ MORAY_INLINE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"
 #define MORAY_SUMS_96 MORAY_SUMS_80, MORAY_OCTET(10), MORAY_OCTET(11)
 #define MORAY_SUMS_112 MORAY_SUMS_96, MORAY_OCTET(12), MORAY_OCTET(13)
 #define MORAY_SUMS_128 MORAY_SUMS_112, MORAY_OCTET(14), MORAY_OCTET(15)
-#define MORAY_WGMMA(tokens, operands)                                                                        \
-  if constexpr (Tokens == tokens) {                                                                          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32.bf16.bf16 {" MORAY_NAMES_##tokens "}, " \
-                 operands ", 1, 1, 1, 0;"                                                                    \
-                 : MORAY_SUMS_##tokens                                                                       \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));                             \
+#define MORAY_WGMMA(tokens, operands)                                                                   \
+  if constexpr (Tokens == tokens) {                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32.bf16.bf16 {" MORAY_NAMES_##tokens \
+                 "}, " operands ", 1, 1, 1, 0;"                                                         \
+                 : MORAY_SUMS_##tokens                                                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));                        \
   }
 
 template <int Tokens>

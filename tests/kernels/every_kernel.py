@@ -1,0 +1,98 @@
+"""Launches every kernel at small, awkward shapes, for compute-sanitizer. `--portable` takes the sm_80 path.
+
+Nothing is timed or captured, so each tensor can have an allocation of its own, and any overrun is seen.
+"""
+
+import sys
+
+import torch
+
+from moray_kernels import Activation, Attention, AttentionShape, Batch, Rope, WeightFormat
+from moray_kernels.cuda.mamba import Update, updates_for
+from moray_kernels.cuda.tiles import Cublas, Direct, Tiled
+from tests.kernels import inputs
+from tests.kernels.inputs import GPU, kernels, normal
+from tests.kernels.test_mamba import SHAPES, STATE_TYPES, batch_of, use
+from tests.kernels.test_products import forced
+
+FORMATS = [(weight_format, {}) for weight_format in WeightFormat]
+FORMATS += [(WeightFormat.INT4, {"offsets": True}), (WeightFormat.INT8, {"offsets": True})]
+
+
+def products(portable):
+    operations = kernels(portable=portable)
+    methods = [
+        Direct(8, 2, 2),
+        Direct(16, 1, 3),
+        Direct(32, 1, 1),
+        Tiled(16, 1, 2),
+        Tiled(128, 1),
+        Tiled(32, 2),
+    ]
+    for weight_format, details in FORMATS:
+        # Deep enough for every ring to wrap round.
+        matrix = operations.prepare(inputs.random_weights(weight_format, 80, 1696, bias=True, **details))
+        for method in methods + [Cublas()] * (weight_format is WeightFormat.DENSE):
+            with forced(operations, method):
+                operations.linear(
+                    normal(77 if method == Tiled(128, 1) else 9, 1696), matrix, Activation("silu_gated")
+                )
+    for weight_format in (WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4):
+        layer = inputs.random_experts([operations], weight_format, 5, 2, 1, 224, 160)[0]
+        for method in (Direct(8, 1, 2), Tiled(16, 2)):
+            with forced(operations, method):
+                operations.experts(normal(19, 224), layer)
+
+
+def mamba(portable):
+    for state_dtype in STATE_TYPES:
+        rounding = state_dtype != torch.float32
+        operations = kernels(portable=portable, state_dtype=state_dtype, stochastic_rounding=rounding)
+        for shape in (shape for name, shape in SHAPES.items() if name.startswith("awkward")):
+            layer, cache = inputs.random_mamba(shape), inputs.poisoned_cache(shape, operations, 16)
+            updates = updates_for(shape, operations.options, True)
+            steps = [(updates[0], batch_of(prefill=[(1, 0, 131), (15, 0, 2)]))]
+            steps += [(updates[0], batch_of(prefill=[(slot, 0, 1) for slot in range(2, 15)]))]
+            decodes = [*updates, *[updates[-1]] * 7, Update("simple", 16, settle_first=True), updates[-1]]
+            steps += [(update, batch_of([(15, 7), (0, 0)])) for update in decodes]
+            for update, batch in [*steps, (updates[-1], batch_of([(1, 131)], [(15, 9, 3)]))]:
+                use(operations, shape, update)
+                xbc, dt = (normal(len(batch.slots), width) for width in (shape.conv_channels, shape.heads))
+                operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch)
+
+
+def attention(portable):
+    table = inputs.shuffled_page_table(2, 304)
+    for fp8 in (False, True):
+        operations = kernels(portable=portable, fp8_kv_cache=fp8)
+        for head_size, window in ((64, None), (64, 21), (128, None)):
+            shape = AttentionShape(heads=6, kv_heads=2, head_size=head_size, scale=0.1, window=window)
+            layer = Attention(shape, Rope(torch.rand(head_size // 2, device=GPU)), torch.rand(6, device=GPU))
+            cache = inputs.poisoned_cache(shape, operations, 3 if window else int(table.max()) + 1)
+            for rows in (
+                ([], [(1, 0, 300), (2, 0, 5)]),
+                ([(1, 300)], [(2, 5, 30)]),
+                ([(2, 35), (1, 301)], []),
+            ):
+                batch = Batch.from_rows(*rows, table)
+                q, k, v = (normal(len(batch.slots), heads * head_size) for heads in (6, 2, 2))
+                operations.attention(q, k, v, layer, cache, batch)
+
+
+def norms_and_sampling(portable):
+    operations = kernels(portable=portable)
+    for width in (72, 4104):
+        weight = torch.rand(width, device=GPU)
+        operations.add_rms_norm(normal(3, width), normal(3, width), weight, 1e-5)
+        operations.gated_norm(normal(3, width), normal(3, width), weight, width, 1e-5, None, torch.abs)
+    slots = torch.arange(2, dtype=torch.int32, device=GPU)
+    settings = inputs.sampling_settings(2, GPU, top_k=40, top_p=0.5)
+    operations.sample(torch.randn(2, 5003, device=GPU), settings, slots, slots)
+
+
+if __name__ == "__main__":
+    parts = [products, mamba, attention, norms_and_sampling]
+    for part in [part for part in parts if part.__name__ in sys.argv] or parts:
+        part("--portable" in sys.argv)
+        torch.cuda.synchronize()
+        print("launched", part.__name__, flush=True)
