@@ -39,11 +39,15 @@ def step_seconds(engine: Engine, plain_rows: int, steps: int, adjustments: Adjus
         engine.scheduler.submit(
             Request(row, [row + 100], steps + 4, sampling, adjustments=own, skip_prefix_cache=True)
         )
-    times = []
+    # On CPU, other programs on the machine would swamp the difference in wall-clock time.
+    times, clock = (
+        [],
+        time.process_time if engine.runner.operations.device.type == "cpu" else time.perf_counter,
+    )
     while engine.busy:
         endings = engine.step().endings
         assert not any(ending.message for ending in endings), endings
-        times.append(time.perf_counter())
+        times.append(clock())
     return [later - earlier for earlier, later in pairwise(times[2:-2])]
 
 
