@@ -41,10 +41,9 @@ def largest_plans(limits: Limits) -> list[Plan]:
 
 
 def warm_up(runner: Runner, decode_sizes: Sequence[int], progress: Progress) -> None:
-    """Runs each kind of step at sizes a factor of two apart, and decode steps of each size given."""
+    """Runs a prefill of every size that the kernels tune separately, and decode steps of each size given."""
     limits = runner.limits
-    # Triton compiles anew for a count of 1, for a multiple of 16, and for any other.
-    counts = {1, 3, 17, *(2**power for power in range(1, limits.step_tokens.bit_length()))}
+    counts = {base << shift for base in (1, 3) for shift in range(limits.step_tokens.bit_length())}
     plans = [
         *largest_plans(limits),
         *(_plan_of(count, limits) for count in sorted(counts, reverse=True) if count < limits.step_tokens),
