@@ -12,8 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
+    from moray_coordinator.cluster.connection import watch_own_node
     from moray_coordinator.server import running_server
 
     async with running_server(settings_from(arguments)):
         with suppress(asyncio.CancelledError):  # A signal is how a server is meant to end.
-            await asyncio.Event().wait()
+            await watch_own_node()

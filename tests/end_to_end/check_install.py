@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -30,7 +31,8 @@ def test_an_installed_moray_generates_and_finds_its_cuda_sources(source, folder,
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "./clone")
         [requirement] = tmp_path.glob("moray_serve-*.whl")
-    run(python, "-m", "pip", "install", "--no-compile", requirement)
+    same_torch = f"torch=={version('torch').partition('+')[0]}"  # pip has its gigabytes cached.
+    run(python, "-m", "pip", "install", "--no-compile", requirement, same_torch)
 
     flags = ["--raw", "--json", "--temperature=0", "--max-tokens=8", "--ignore-eos", "--device=cpu"]
     reply = json.loads(run("env/bin/moray", "generate", "a", "--model", folder, *flags).stdout)

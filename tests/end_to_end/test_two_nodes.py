@@ -2,6 +2,7 @@
 
 import sys
 
+import psutil
 import pytest
 
 import moray
@@ -29,17 +30,24 @@ def cluster(folder):
     volumes = {name: {"/srv/tiny": folder} for name in ("first", "second")}
     with network_of("first", "second", volumes=volumes) as (first, second):
         offer = ["--num-cpus", 1, "--num-gpus", 0]
-        first.start(["moray", "node", "--head", "first:6379", *offer], TOKEN)
+        head = first.start(["moray", "node", "--head", "first:6379", *offer], TOKEN)
         second.start(["moray", "node", "first:6379", *offer], TOKEN)
-        yield first, second, first.publish("127.0.0.1", 50051)
+        yield first, second, first.publish("127.0.0.1", 50051), head
 
 
-def serve(host, *flags, environment=TOKEN):
-    return host.start(["moray", "serve", "/srv/tiny", "--ray-address", "first:6379", *flags], environment)
+def serve(host, *flags):
+    return host.start(["moray", "serve", "/srv/tiny", "--ray-address", "first:6379", *flags], TOKEN)
+
+
+def test_ray_refuses_a_server_with_another_token(cluster):
+    command = ["moray", "serve", "/srv/tiny", "--ray-address", "first:6379"]
+    server = cluster[0].start(command, {"RAY_AUTH_TOKEN": "another"})
+    assert server.wait(300) == 1
+    assert server.log.read_text().splitlines()[-1].startswith("moray: error: cannot join the Ray cluster")
 
 
 def test_a_replica_spans_nodes_only_where_it_must(cluster, check_greedy):
-    first, second, address = cluster
+    first, second, address, _ = cluster
     server = serve(first, "-tp", 2)
     wait_for_event(server, server.log, "serving")
     [replica] = status_of(address).replicas
@@ -54,7 +62,7 @@ def test_a_replica_spans_nodes_only_where_it_must(cluster, check_greedy):
 
 
 def test_streams_outlive_a_node_and_its_replica_says_what_it_waits_for(cluster, check_greedy):
-    first, second, address = cluster
+    first, second, address, head = cluster
     server = serve(first, "-dp", 2, "--rank-timeout-seconds", 4)
     wait_for_event(server, server.log, "serving")
     wait_until(lambda: [each.state for each in status_of(address).replicas] == ["ready"] * 2, seconds=200)
@@ -69,4 +77,9 @@ def test_streams_outlive_a_node_and_its_replica_says_what_it_waits_for(cluster, 
         assert shortage["cause"].startswith("waiting for 1 CPU (the cluster has ")
         assert sorted(each.state for each in status_of(address).replicas) == ["ready", "waiting"]
         check_greedy(PROMPT, client.generate(PROMPT, max_tokens=5, **GREEDY).token_ids, 5)
-    assert terminate(server) == 0
+
+    # With no Ray node of its own it could restart nothing, so it must not stay alive.
+    [raylet] = [each for each in psutil.Process(head.pid).children(recursive=True) if each.name() == "raylet"]
+    raylet.kill()
+    assert server.wait(120) == 1
+    assert "moray: error: this host's Ray node has died" in server.log.read_text()

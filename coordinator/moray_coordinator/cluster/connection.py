@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import structlog
 
@@ -21,6 +21,8 @@ from moray_coordinator.cluster.head import split_address, wait_for_head
 from moray_worker.errors import StartupError
 
 log = structlog.get_logger()
+
+_WATCH_SECONDS = 2
 
 
 @asynccontextmanager
@@ -36,6 +38,23 @@ async def existing_ray(address: str) -> AsyncIterator[None]:
         await wait_for_head(*split_address(address, "--ray-address"))
     async with _connected(lambda: _join(address)):
         yield
+
+
+async def watch_own_node() -> NoReturn:
+    """Raises when this host's Ray node has died. No rank can be started again by this process."""
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    [node] = [each for each in await asyncio.to_thread(ray.nodes) if each["NodeID"] == own]
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        try:  # Ray's own verdict is slow, and needs its head.
+            _, writer = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
+            writer.close()
+        except ConnectionRefusedError:
+            raise StartupError("this host's Ray node has died, so the server must be restarted") from None
+        except OSError as error:
+            log.debug("cannot check Ray's node", cause=str(error))
 
 
 @asynccontextmanager

@@ -55,7 +55,8 @@ async def run_node(address: str, *, is_head: bool, cpus: int | None, gpus: int |
                 ray.terminate()
                 await asyncio.wait_for(ray.wait(), _STOP_SECONDS)
         output.seek(0)
-        raise StartupError(f"Ray stopped: {' '.join(output.read().split())[-600:]}")
+        lines = [line.strip() for line in output if line[:1].strip()]  # A traceback's frames are indented.
+        raise StartupError(f"Ray stopped: {' '.join(lines[-3:])}")
 
 
 def _own_address(host: str, port: int) -> str:
