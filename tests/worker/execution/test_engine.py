@@ -1,9 +1,11 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moray_kernels import PAGE_TOKENS
+from moray_kernels.cuda.tuning import bucket
 from moray_worker.errors import StartupError
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.graphs import graph_rows_up_to
@@ -102,6 +104,15 @@ def test_logits_that_are_not_finite_fail_one_request(hybrid):
     failed, *others = generate(engine, requests, before_step=corrupt)
     assert (len(failed.tokens), failed.ending.reason) == (3, Reason.FAILED)
     assert_greedy_like(hybrid.oracle, requests[1:], others)
+
+
+@pytest.mark.parametrize("budget", [1, 50, 700, 8192])
+def test_warm_up_meets_every_size_that_is_tuned(budget):
+    plans = []
+    limits = pools.Limits(slots=2, pages=1024, max_model_len=16384, step_tokens=budget)
+    warm_up(SimpleNamespace(limits=limits, run_alone=plans.append), (), lambda phase, fraction: None)
+    met = {bucket(plan.lengths.token_ids) for plan in plans}
+    assert met == {bucket(tokens) for tokens in range(1, budget + 1)}
 
 
 @pytest.mark.parametrize(("slots", "budget", "longest"), [(4, 100, 40), (1, 1, 2), (3, 2, 320), (4, 7, 3)])
