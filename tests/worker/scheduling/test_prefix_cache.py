@@ -260,6 +260,19 @@ def test_a_failed_request_leaves_nothing_cached():
     assert not scheduler.cache.store.tree.roots and scheduler.slots.free == 16
 
 
+def test_a_failed_grammar_leaves_the_prefix_that_others_share():
+    server = Server()
+    _, history = server.ask(text(100))
+    scheduler = server.scheduler
+    scheduler.submit(Request(99, [*history, 1, 2], 9))
+    step = scheduler.plan()
+    step.sampling[0].grammar_error = "too many items"
+    [ending] = scheduler.record(step, Samples([-1])).endings
+    assert ending.message == "too many items"
+    scheduler.submit(Request(100, [*history, 3, 4], 9))
+    assert scheduler.plan().cached_tokens == {100: len(history) - 1}
+
+
 def test_a_look_up_does_no_more_work_among_ten_times_the_entries():
     def lines_run(entries):
         scheduler = Scheduler(

@@ -46,7 +46,7 @@ class LogitAdjuster:
                 if state.matcher.is_error():
                     masks[-1][:] = 0
                     cause = state.matcher.get_error().partition("\n")[0]
-                    sequence.failure = f"the grammar could not be followed: {cause:.300}"
+                    sequence.grammar_error = f"the grammar could not be followed: {cause:.300}"
         if entries:
             self._apply_entries(self._upload(entries, torch.float32), logits)
         if masks:

@@ -155,11 +155,11 @@ class PrefixCache:
         if snapshot := self._keep(sequence, claim, LIKELY, copy=False):
             self.store.evict(snapshot)
 
-    def end(self, sequence: SequenceState, failed: bool) -> None:
+    def end(self, sequence: SequenceState, corrupt: bool) -> None:
         """The sequence's own slot becomes a snapshot, with no copy."""
         if not (claim := self._claims.pop(sequence, None)):
             return
-        if failed:
+        if corrupt:  # Any snapshot that it started from may be the cause.
             for snapshot in [node.snapshot for node in claim.node.upwards() if node.snapshot]:
                 self.store.forget(snapshot)
         else:

@@ -134,9 +134,10 @@ class Scheduler:
             if sequence.ended:
                 continue
             if token < 0:
-                log.error("no token can be drawn", request_id=sequence.request.label, cause=sequence.failure)
-                output.endings.append(Ending(sequence.id, Reason.FAILED, sequence.failure))
-                self._end(sequence, failed=True)
+                cause = sequence.grammar_error or "the model's logits were not finite"
+                log.error("no token can be drawn", request_id=sequence.request.label, cause=cause)
+                output.endings.append(Ending(sequence.id, Reason.FAILED, cause))
+                self._end(sequence, corrupt=sequence.grammar_error is None)
                 continue
             if (wanted := sequence.request.sampling.logprobs) is not None:
                 own, tokens, values = samples.logprobs[row]
@@ -283,10 +284,10 @@ class Scheduler:
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 
-    def _end(self, sequence: SequenceState, failed: bool = False) -> None:
+    def _end(self, sequence: SequenceState, corrupt: bool = False) -> None:
         sequence.ended = True
         self.adjusted.discard(sequence.id)
-        self.cache.end(sequence, failed)
+        self.cache.end(sequence, corrupt)
         self._release(sequence)
 
     def _release(self, sequence: SequenceState) -> None:

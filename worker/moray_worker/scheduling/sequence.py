@@ -10,7 +10,7 @@ class SequenceState:
     __slots__ = (
         "adjusting",
         "ended",
-        "failure",
+        "grammar_error",
         "id",
         "in_flight",
         "max_length",
@@ -39,7 +39,7 @@ class SequenceState:
         self.was_started = False
         self.submitted_at = time.monotonic()
         self.adjusting: Any = None  # The state of its penalties and grammar, from its first draw on.
-        self.failure = "the model's logits were not finite"  # The cause, should a draw find no token.
+        self.grammar_error: str | None = None  # Set when its next draw will find no token allowed.
         self.ended = False
 
     @property
