@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -107,6 +108,19 @@ def _card_bytes(settings: EngineSettings, total: int) -> int:
 
 
 def _available_host_bytes() -> int:
+    return min(_available_machine_bytes(), _available_container_bytes())
+
+
+def _available_container_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Under a cgroup v2 limit, which /proc/meminfo does not show. Cached files give way, so do not count."""
+    try:
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return max(0, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    except (OSError, ValueError, KeyError):  # No such group, or its limit is "max".
+        return sys.maxsize
+
+
+def _available_machine_bytes() -> int:
     meminfo = Path("/proc/meminfo")
     if meminfo.exists():
         return 1024 * int(meminfo.read_text().partition("MemAvailable:")[2].split()[0])
