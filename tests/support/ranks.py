@@ -1,12 +1,13 @@
 """Run a model directly, without an engine, with its ranks as threads that talk over gloo."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from moray_kernels import PAGE_TOKENS, Batch, KernelOptions, ReferenceOperations
 from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import bind_rendezvous, join_group
+from moray_worker.collectives import join_group
 from moray_worker.models.loading import load_model
 
 CPU = torch.device("cpu")
@@ -14,8 +15,8 @@ CPU = torch.device("cpu")
 
 def on_ranks(size, work, timeout_seconds=60):
     """`work(group)` on every rank, as a list of results."""
-    listener = bind_rendezvous()
-    address = listener.getsockname()[:2]
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
 
     def run(rank):
         own = listener if rank == 0 else None

@@ -48,16 +48,14 @@ class Group:
             self._gloo.allgather([list(gathered.unbind())], [tensor.contiguous()]).wait()
         return gathered
 
-    def broadcast(self, tensor: torch.Tensor, timeout_seconds: float | None = None) -> torch.Tensor:
-        """Fill a contiguous tensor with rank 0's, and return it. A CPU tensor may have its own deadline."""
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Fill a contiguous tensor with rank 0's, and return it."""
         if self.size > 1:
             if tensor.is_cuda:
                 dist.broadcast(tensor, 0)
             else:
                 options = dist.BroadcastOptions()
                 options.rootRank = 0
-                if timeout_seconds is not None:
-                    options.timeout = timedelta(seconds=timeout_seconds)
                 self._gloo.broadcast([tensor], options).wait()
         return tensor
 
@@ -69,11 +67,6 @@ class Group:
         if self._nccl:
             dist.destroy_process_group()
         self._gloo, self._nccl = None, False
-
-
-def bind_rendezvous(host: str = "127.0.0.1") -> socket.socket:
-    """The socket on which rank 0 meets the others. TCPStore's own would listen on every address."""
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def join_group(
@@ -89,8 +82,9 @@ def join_group(
 ) -> Group:
     """Meet the other ranks at `address`, where rank 0's `listener` is bound; the group takes it over.
 
-    `host` is this rank's own address, the only one that gloo listens on. Ranks on one host can meet through
-    a new `file` instead, since TCPStore asks DNS for the name of its peer, even on loopback.
+    TCPStore's own socket would listen on every address. `host` is this rank's own address, the only one
+    that gloo listens on. Ranks on one host can meet through a new `file` instead, since TCPStore asks DNS
+    for the name of its peer, even on loopback.
     """
     if listener is not None and (size == 1 or file):
         listener.close()

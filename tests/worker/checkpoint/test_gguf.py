@@ -13,7 +13,7 @@ from moray_worker.checkpoint.metadata import open_checkpoint
 from moray_worker.collectives import Group
 from moray_worker.errors import StartupError
 from moray_worker.layers.shards import MixerShard
-from moray_worker.models.loading import plan_model
+from moray_worker.models.loading import plan_ranks
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.support.gguf_files import dequantized_copy, q4_k_m, write_gguf, write_source
 from tests.support.oracle import Oracle
@@ -93,14 +93,14 @@ def test_rope_base_and_scaling_come_from_the_file(tmp_path, kind, change):
 
 def test_four_bit_types_stay_four_bit_beside_wider_ones(tmp_path):
     path = write_gguf(write_source(tmp_path / "source", "falcon-h1"), tmp_path / "model.gguf", q4_k_m)
-    mixer = plan_model(open_checkpoint(path), 0, 1).blocks[0].body
+    mixer = plan_ranks(open_checkpoint(path), 1)[0].blocks[0].body
     four, eight = WeightFormat.INT4, WeightFormat.INT8
     assert [join.storage.format for join in (*mixer.inputs, *mixer.outputs)] == [four, eight, four, four]
 
 
 def test_falcon_7b_in_q4_0_needs_under_5_gb_and_four_products_a_layer():
     checkpoint = open_checkpoint(REAL_CONFIGS / "falcon-h1-7b-instruct", weights=False)
-    shard = plan_model(checkpoint.under_flags("dummy", "q4_0"), 0, 1)
+    [shard] = plan_ranks(checkpoint.under_flags("dummy", "q4_0"), 1)
     assert 4.37e9 < shard.weight_bytes(torch.bfloat16) < 4.6e9  # The published file has 4.37 GB.
     mixers = [block.body for block in shard.blocks if isinstance(block.body, MixerShard)]
     assert {(len(mixer.inputs), len(mixer.outputs)) for mixer in mixers} == {(1, 1)}

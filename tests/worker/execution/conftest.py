@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
     return load
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=[*FAMILIES, "granite"])
 def family(tiny, request):
     return tiny(request.param)
 

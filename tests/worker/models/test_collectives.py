@@ -1,9 +1,10 @@
+import socket
 import threading
 
 import pytest
 import torch
 
-from moray_worker.collectives import bind_rendezvous, join_group
+from moray_worker.collectives import join_group
 from moray_worker.errors import StartupError
 from tests.support.ranks import CPU, on_ranks
 
@@ -28,13 +29,13 @@ def test_a_wait_for_a_silent_rank_ends():
         if group.rank == 0:
             return given_up.wait(30)
         with pytest.raises(RuntimeError, match="Timed out"):
-            group.broadcast(torch.zeros(1), timeout_seconds=0.2)
+            group.broadcast(torch.zeros(1))
         given_up.set()
 
-    assert on_ranks(2, run)[0]
+    assert on_ranks(2, run, timeout_seconds=5)[0]
 
 
 def test_a_rank_that_never_comes_stops_the_start():
-    listener = bind_rendezvous()
+    listener = socket.create_server(("127.0.0.1", 0))
     with pytest.raises(StartupError, match="rank 0 of 2 could not join"):
         join_group(0, 2, listener.getsockname(), CPU, listener=listener, timeout_seconds=0.5)

@@ -46,10 +46,6 @@ def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
     return [Sharding(checkpoint.spec, encoding, rank, size).shard() for rank in range(size)]
 
 
-def plan_model(checkpoint: Checkpoint, rank: int, size: int) -> ModelShard:
-    return plan_ranks(checkpoint, size)[rank]
-
-
 def open_weights(
     checkpoint: Checkpoint, size: int, options: KernelOptions, *, dummy: bool
 ) -> tuple[Source, list[ModelShard]]:
