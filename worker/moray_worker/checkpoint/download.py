@@ -27,9 +27,13 @@ METADATA_FILES = (
 
 def download(repository: str, files: tuple[str, ...], commit: str | None = None) -> Path:
     """Bring those of `files` that the repository has into the Hub's cache, and return their folder."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
+    # A commit's files never change. Offline, some releases of the Hub's client would still ask for its list.
+    cached = [try_to_load_from_cache(repository, name, revision=commit) for name in files] if commit else []
+    if cached and all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parents[files[0].count("/")]
     if not sys.stderr.isatty():
         disable_progress_bars()  # Bars would break up the JSON log.
     _log.info("fetching model files", model=repository, files=len(files))
