@@ -126,7 +126,11 @@ def _figures(plan: "MemoryPlan", lengths: list[int]) -> dict[str, Any]:
 def _flags(plan: "MemoryPlan") -> dict[str, int]:
     if plan.cache_bytes <= 0:
         short = -plan.cache_bytes / 2**30
-        raise StartupError(f"the weights and working memory need {short:.2f} GiB more than is usable")
+        cause = f"the weights and working memory need {short:.2f} GiB more than is usable"
+        if plan.weight_bytes < plan.usable_bytes:
+            cause += "; try a lower --max-num-seqs and --max-num-batched-tokens, "
+            cause += "or a higher --gpu-memory-utilization"
+        raise StartupError(cause)
     limits, settings = plan.limits(), plan.settings
     length, sequences = limits.max_model_len, limits.slots
     if not settings.max_model_len and length < plan.wanted.max_model_len:

@@ -55,6 +55,14 @@ def test_the_advice_is_the_fewest_cards_and_its_flags_fit(name, gib, size):
     assert plan.make_report(settings, gib * GIB)["command"] == report["command"]
 
 
+def test_a_card_that_holds_only_the_weights_gets_flags_that_make_room():
+    model, one_card = REAL_CONFIGS / "gpt-oss-20b", {"tensor_parallel_size": 1}
+    [entry] = report_of(model, 16 * GIB, **one_card)["plans"]
+    assert "lower --max-num-seqs and --max-num-batched-tokens" in entry["refusal"]
+    smaller = {"max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    assert report_of(model, 16 * GIB, **one_card, **smaller)["command"]
+
+
 def test_what_cannot_fit_or_be_divided_says_why():
     report = report_of(FALCON, 80 * GIB, max_num_seqs=1024, tensor_parallel_size=1)
     assert report["command"] is None and "lower --max-num-seqs" in plan.format_report(report)
