@@ -95,17 +95,17 @@ def test_a_request_that_kills_replicas_fails_alone(folder, replicas):
         wait_until(lambda: server.pool.lost_replicas)
         for replica in list(server.replicas.values()):
             replica.paused = False
-        with pytest.raises(moray.MorayError, match="INTERNAL: 3 replicas died while running this request"):
+        with pytest.raises(moray.MorayError, match="INTERNAL: 4 replicas died while running this request"):
             poison.result()
         assert [other.result().token_ids for other in others] == [echo(60)] * 8
-        assert server.pool.lost_replicas == 3
+        assert server.pool.lost_replicas == 4
 
 
 def test_a_request_that_only_queued_on_dying_replicas_is_not_blamed():
     blame = Blame()
     first, queued = Generation(None, None), Generation(None, None)
     link = SimpleNamespace(generations={1: first, 2: queued}, info=SimpleNamespace(max_num_seqs=1))
-    assert [blame.judge(link) for _ in range(3)] == [{}, {}, {first: 3}]
+    assert [blame.judge(link) for _ in range(4)] == [{}, {}, {}, {first: 4}]
     assert not blame.is_suspect(queued)
 
 

@@ -2,7 +2,7 @@
 
 A request earns a strike when its replica dies before giving it a few more tokens. With two strikes it is a
 suspect. A replica runs only one suspect at a time, beside any number of other requests, until that suspect
-has had those few tokens. If the replica dies meanwhile, the suspect fails, and no other earns a strike.
+has had those few tokens. If the replica dies meanwhile, only the suspect earns a strike.
 A request that was too far back in the queue to have run is never to blame.
 """
 
@@ -13,6 +13,7 @@ from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 
 _STRIKES_OF_A_SUSPECT = 2
+_STRIKES_OF_THE_GUILTY = 4  # One death on trial could be chance, since some suspect is always on trial.
 _CLEARING_TOKENS = 4
 _MOST_LOSSES = 8  # For a request that kills each replica only after it has been cleared.
 
@@ -53,9 +54,9 @@ class Blame:
             record.losses += 1
             if len(generation.tokens) >= record.tokens_at_last_loss + _CLEARING_TOKENS:
                 record.strikes = 0
-            elif generation in could_have_run and not suspects:
+            elif generation in (suspects or could_have_run):
                 record.strikes += 1
             record.tokens_at_last_loss = len(generation.tokens)
-            if generation in suspects or record.losses >= _MOST_LOSSES:
+            if record.strikes >= _STRIKES_OF_THE_GUILTY or record.losses >= _MOST_LOSSES:
                 guilty[generation] = record.losses
         return guilty

@@ -23,7 +23,7 @@ from tests.waiting import wait_until
 
 CLIENTS = 64
 KEY = "a-key-that-must-stay-out-of-the-log"
-SECONDS_BETWEEN_FAULTS = 18
+SECONDS_BETWEEN_FAULTS = 24
 LONGEST_PAUSE_SECONDS = 2
 FAULTS = [("kill", 0), ("suspend", 1), ("kill", 1), ("suspend", 0)]
 # The pages are too few for 32 of the longest requests, so some are preempted.
