@@ -111,10 +111,6 @@ class Weights:
     def expert(self, index: int | slice) -> "Weights":
         return self._map(lambda tensor: tensor[index])
 
-    def select_rows(self, rows: Tensor) -> "Weights":
-        """Those rows of one matrix."""
-        return self._map(lambda tensor: tensor.index_select(0, rows))
-
     def to(self, device: torch.device) -> "Weights":
         return self._map(lambda tensor: tensor.to(device))
 

@@ -9,7 +9,7 @@ import torch
 
 from moray_kernels import Activation, Attention, AttentionShape, Batch, Rope, WeightFormat
 from moray_kernels.cuda.mamba import Update, updates_for
-from moray_kernels.cuda.tiles import Cublas, Direct, Tiled
+from moray_kernels.cuda.tiles import Direct, Tiled
 from tests.kernels import inputs
 from tests.kernels.inputs import GPU, kernels, normal
 from tests.kernels.test_mamba import SHAPES, STATE_TYPES, batch_of, use
@@ -32,11 +32,13 @@ def products(portable):
     for weight_format, details in FORMATS:
         # Deep enough for every ring to wrap round.
         matrix = operations.prepare(inputs.random_weights(weight_format, 80, 1696, bias=True, **details))
-        for method in methods + [Cublas()] * (weight_format is WeightFormat.DENSE):
+        for method in methods:
             with forced(operations, method):
                 operations.linear(
                     normal(77 if method == Tiled(128, 1) else 9, 1696), matrix, Activation("silu_gated")
                 )
+    # Launched alone, since cuBLAS, which comes before it in a model, faults under racecheck.
+    operations.card.run("activate", 2, 0.0, 0.0, normal(9, 80), normal(9, 40))
     for weight_format in (WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4):
         layer = inputs.random_experts([operations], weight_format, 5, 2, 1, 224, 160)[0]
         for method in (Direct(8, 1, 2), Tiled(16, 2)):

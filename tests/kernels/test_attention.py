@@ -105,6 +105,23 @@ def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
     assert_steps_match(operations, oracle, random_layer(shape), caches, [batch])
 
 
+@pytest.mark.gpu
+def test_pages_past_four_billion_elements():
+    operations, layer = kernels(fp8_kv_cache=True), Attention(NEMOTRON_ATTENTION)
+    far = 2**32 // (2 * 16 * 128)
+    cache = layer.shape.cache_layout(operations.options).allocate(far + 3, GPU)
+    table = torch.tensor([[0, 0], [1, 2], [far + 1, far + 2]], dtype=torch.int32, device=GPU)
+    cache["keys"][1:3].view(torch.uint8).fill_(255)
+    for rows in (([], [(2, 0, 20)]), ([], [(1, 0, 20)]), ([(2, 20)], []), ([(1, 20)], [])):
+        batch = Batch.from_rows(*rows, table)
+        torch.manual_seed(len(batch.slots))
+        q, k, v = (normal(len(batch.slots), 128 * heads) for heads in (32, 2, 2))
+        if batch.slots[0] == 2:
+            in_far_pages = operations.attention(q, k, v, layer, cache, batch)
+        else:
+            assert torch.equal(operations.attention(q, k, v, layer, cache, batch), in_far_pages)
+
+
 def attend_with_zero_queries(operations, layer, values, chunks):
     """With every score 0, an output is the mean of the values that its token sees."""
     device, dtype = operations.device, operations.options.dtype

@@ -60,13 +60,14 @@ def candidates(card: Card, matrix: PackedMatrix, outputs: int) -> list[Method]:
     if matrix.plain is not None:
         if matrix.rows % 2 or tokens > 32:
             return [Cublas()]
-        # A short product gains from overlapping its neighbours, which cuBLAS cannot, and timing misses.
+        # A short product gains from overlapping its neighbours, which cuBLAS cannot.
         short = tokens <= 8 and matrix.nbytes < 4 * card.l2_bytes
         return [*_direct(card, matrix, outputs)] + ([] if short else [Cublas()])
     tiled = _tiled(card, matrix, tokens)
     if outputs > 64:  # most of a direct product's blocks would find nothing to do
         return [*tiled]
-    return [*_direct(card, matrix, outputs), *tiled[:4]]
+    # A tiled product fills its multiprocessor, so the next kernel cannot start early; one token needs that.
+    return [*_direct(card, matrix, outputs), *(tiled[:4] if outputs > 8 else [])]
 
 
 def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:

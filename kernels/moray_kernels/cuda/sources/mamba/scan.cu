@@ -263,6 +263,7 @@ MORAY_INLINE void for_each_chunk(const Arguments& p, const Place& place, Shared<
       fetch_chunk<N, BlockRows>(p, place, first + kChunk, memory.stages[0]);
     }
   }
+  meet_block(kThreads);  // no warp leaves while others still count on it at a barrier
 }
 
 template <typename State, int N, int BlockRows>
