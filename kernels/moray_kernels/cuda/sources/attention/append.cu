@@ -44,8 +44,9 @@ __global__ void __launch_bounds__(512) append_kernel(AppendArguments p) {
       const Octet cosine = Octet::load(cosines + element), sine = Octet::load(sines + element);
       Octet new_a, new_b;
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
+      for (int i = 0; i < 8; ++i) {
         new_a[i] = a[i] * cosine[i] - b[i] * sine[i], new_b[i] = b[i] * cosine[i] + a[i] * sine[i];
+      }
       store_as(turned, first = new_a.packed());
       store_as(turned + half, second = new_b.packed());
     }

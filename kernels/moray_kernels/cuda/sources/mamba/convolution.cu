@@ -36,8 +36,9 @@ struct Filter {
     window[0] = window[1], window[1] = window[2], window[2] = input;
     Octet out;
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8; ++i) {
       out[i] = silu(bias[i] + taps[i].x * a[i] + taps[i].y * b[i] + taps[i].z * c[i] + taps[i].w * d[i]);
+    }
     return out;
   }
 };
@@ -77,8 +78,9 @@ __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p)
     for (int base = first; base < min(first + kRunTokens, row.length); base += 8) {
       uint4 inputs[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
+      for (int i = 0; i < 8; ++i) {
         inputs[i] = load_as<uint4>(p.x[row.first_token + min(base + i, row.length - 1)] + channel);
+      }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (base + i < row.length) filter.push(inputs[i]).store(p.out[row.first_token + base + i] + channel);

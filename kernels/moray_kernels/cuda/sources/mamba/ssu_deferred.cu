@@ -97,8 +97,9 @@ struct Block {
       if (j >= kSteps) break;
       b[i] = j < pending ? b[i] : j == current ? new_b : uint4{};
       tokens.b[j][lane()] = b[i];
-      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor)
+      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor) {
         store_as(kept_b + j * N, new_b);
+      }
       const float overlap = reduce_lanes<Share::kLanes>(Octet::from(b[i]).dot(c));
       if (lane() == 0) tokens.overlaps[j] = overlap;
     }
@@ -151,8 +152,9 @@ struct Block {
     for (int pass = 0; pass < kPasses; pass += kTogether) {
       Octet states[kTogether];
 #pragma unroll
-      for (int i = 0; i < 8 * kTogether; ++i)
+      for (int i = 0; i < 8 * kTogether; ++i) {
         states[i / 8][i % 8] = tokens.decay * shares[pass + i / 8].values()[i % 8];
+      }
 #pragma unroll 1
       for (int j = 0; j < kSteps; j += 2) {
 #pragma unroll

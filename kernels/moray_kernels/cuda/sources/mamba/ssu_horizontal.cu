@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kUpdateThreads) horizontal_kernel(Update p) {
     }
   };
   const auto request = [&](int tile) {
-    if (tile < kTiles)
+    if (tile < kTiles) {
       for_each_line_piece(tile, [](uint4& shared, State* memory) { copy_async(shared_address(&shared), memory); });
+    }
     commit_copies();
   };
 #pragma unroll

@@ -40,8 +40,9 @@ __global__ void __launch_bounds__(kUpdateThreads) vertical_kernel(Arguments p) {
   const int position = p.positions[run.token];
   const Octet b = Octet::from(Share::load_vector(p.b(run.token, run.group)));
   const Octet c = Octet::from(Share::load_vector(p.c(run.token, run.group)));
-  for (int row = threadIdx.x; row < run.count; row += kUpdateThreads)
+  for (int row = threadIdx.x; row < run.count; row += kUpdateThreads) {
     inputs[row] = RowInput::of(p, run.token, run.first + row);
+  }
   __syncthreads();
 
   for (int tile = 0; tile < tiles; ++tile) {

@@ -39,8 +39,9 @@ struct Fp4 {
     const uint32_t word = words[0], gathered = (word >> 7 & 0x00D800D8) * 0x821;  // three copies, not overlapping
     const uint32_t placed[4] = {word, word << 3, word << 6, gathered};
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
       a[i] = bits_as<uint32_t>(__hmul2(bits_as<bf16x2>(placed[i] & 0x81C081C0), for_register(both, i)));
+    }
   }
 };
 

@@ -120,8 +120,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader:
   };
   __syncwarp();
 #pragma unroll
-  for (int octet = 0; octet < Octets; ++octet)
+  for (int octet = 0; octet < Octets; ++octet) {
     sums_of(warp, octet) = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
+  }
   __syncthreads();
 #pragma unroll
   for (int octet = 0; octet < Octets; ++octet) {

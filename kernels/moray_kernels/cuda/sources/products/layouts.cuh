@@ -71,8 +71,9 @@ struct Packed {
 
     MORAY_INLINE void request_next(uint32_t place) {
 #pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane)
+      for (int plane = 0; plane < kPlanes; ++plane) {
         copy_async(place + 512 * plane + swizzled(lane / 8, lane % 8), codes + plane * kPlaneBytes);
+      }
       copy_async_if(lane < kScaleBytes / 2, place + 512 * kPlanes + 16 * lane, codes + to_scales);
       codes += kRecordBytes;
     }
@@ -132,8 +133,9 @@ struct Packed {
   static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
     uint32_t planes[kPlanes][4], scales[kScaleBytes / 4];
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane)
+    for (int plane = 0; plane < kPlanes; ++plane) {
       load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
+    }
     load_shared(scales, record + offsets.y);
 #pragma unroll
     for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, scales, i * kBlocks / 4);

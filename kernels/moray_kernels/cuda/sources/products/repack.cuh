@@ -33,8 +33,9 @@ __global__ void __launch_bounds__(512) kernel(Arguments p) {
     Field fields[Codec::kFields] = {};
 #pragma unroll
     for (int f = 0; f < Codec::kFields; ++f) {
-      if (first_row + odd < p.rows && column < p.depth)
+      if (first_row + odd < p.rows && column < p.depth) {
         fields[f] = reinterpret_cast<const Field*>(p.scales)[block * Codec::kFields + f];
+      }
       if (t == 0 && column % Codec::kBlockDepth == 0) scales[2 * f + odd] = fields[f];
     }
 #pragma unroll
@@ -48,8 +49,9 @@ __global__ void __launch_bounds__(512) kernel(Arguments p) {
     }
   }
 #pragma unroll
-  for (int plane = 0; plane < Codec::kPlanes; ++plane)
+  for (int plane = 0; plane < Codec::kPlanes; ++plane) {
     store_as(record + plane * Format::kPlaneBytes + 4 * threadIdx.x, words[plane]);
+  }
 }
 
 template <typename Format>

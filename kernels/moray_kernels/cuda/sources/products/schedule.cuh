@@ -32,8 +32,9 @@ struct Schedule {
   MORAY_INLINE void build(const Product& p, const Tiling& tiling, int lane) {
     int loaded[kMaxExperts / 32];
 #pragma unroll
-    for (int i = 0; i < kMaxExperts / 32; ++i)
+    for (int i = 0; i < kMaxExperts / 32; ++i) {
       loaded[i] = 32 * i + lane >= p.experts ? 0 : p.counts ? p.counts[32 * i + lane] : p.outputs;
+    }
     int total = 0;
 #pragma unroll
     for (int i = 0; i < kMaxExperts / 32; ++i) {

@@ -139,8 +139,9 @@ struct Multiplier {
 #pragma unroll
     for (int i = 0; i < Tokens / 2; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll 1
-    for (int stages = a.product.chunks / kStageChunks; stages > 0; --stages)
+    for (int stages = a.product.chunks / kStageChunks; stages > 0; --stages) {
       multiply_stage<Tokens, kStageChunks>(a, ring);
+    }
     if (a.product.chunks % kStageChunks) multiply_stage<Tokens, 1>(a, ring);
 #ifdef MORAY_HOPPER
 #pragma unroll
