@@ -31,7 +31,9 @@ async def run(arguments: argparse.Namespace) -> None:
 def _architectures_here() -> list[str]:
     import torch
 
+    from moray_kernels.cuda.build import architecture_of
+
     capabilities = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
     if not capabilities:
         raise StartupError("this machine has no GPU, so name a target: --arch sm_90a")
-    return [f"sm_{major}{minor}{'a' if major == 9 else ''}" for major, minor in sorted(capabilities)]
+    return [architecture_of(capability) for capability in sorted(capabilities)]
