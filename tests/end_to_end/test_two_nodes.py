@@ -82,4 +82,4 @@ def test_streams_outlive_a_node_and_its_replica_says_what_it_waits_for(cluster, 
     [raylet] = [each for each in psutil.Process(head.pid).children(recursive=True) if each.name() == "raylet"]
     raylet.kill()
     assert server.wait(120) == 1
-    assert "moray: error: this host's Ray node has died" in server.log.read_text()
+    assert "this host's Ray node has died" in server.log.read_text()

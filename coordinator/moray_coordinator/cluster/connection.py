@@ -52,7 +52,9 @@ async def watch_own_node() -> NoReturn:
             _, writer = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
             writer.close()
         except ConnectionRefusedError:
-            raise StartupError("this host's Ray node has died, so the server must be restarted") from None
+            cause = "this host's Ray node has died, so the server must be restarted"
+            log.error(cause)  # Now, since with its head gone too, Ray may end this process during clean-up.
+            raise StartupError(cause) from None
         except OSError as error:
             log.debug("cannot check Ray's node", cause=str(error))
 
