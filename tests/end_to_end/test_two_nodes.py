@@ -82,4 +82,6 @@ def test_streams_outlive_a_node_and_its_replica_says_what_it_waits_for(cluster, 
     [raylet] = [each for each in psutil.Process(head.pid).children(recursive=True) if each.name() == "raylet"]
     raylet.kill()
     assert server.wait(120) == 1
-    assert "this host's Ray node has died" in server.log.read_text()
+    # The head dies with its raylet. If a call to it is under way, Ray ends the server itself, a minute later.
+    log = server.log.read_text()
+    assert "this host's Ray node has died" in log or "Failed to connect to GCS" in log
