@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -41,6 +42,9 @@ def ranks_of(server):
 def test_a_lone_replica_is_replaced_then_joined_by_another_and_ctrl_c_drains_both(folder, check_greedy):
     with LiveServer(folder, *ON_CPU, "--admin-key", "k3y", "--rank-timeout-seconds", 4) as server:
         client, ray_folder = server.wait_until_serving(), ray_folder_of(server)
+        if version("ray").startswith("2.61."):
+            scripts = {Path(word).name for each in server.descendants() for word in each.cmdline()[:4]}
+            assert {name for name in scripts if name.endswith(".py")} == {"janitor.py", "log_monitor.py"}
         [killed] = ranks_of(server)
         stream = Stream(client, PROMPT, 200)
         killed.kill()

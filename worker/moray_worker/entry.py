@@ -9,10 +9,14 @@
 Every method returns at once. Importing this module loads no torch.
 """
 
+import ctypes
+import gc
 import os
 import socket
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import structlog
 
@@ -66,8 +70,11 @@ class Rank:
         # Read when torch loads. By default its CPU threads spin for milliseconds while they wait for each
         # other, which makes a step many times slower once other processes want the same cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        if self._settings.device == "cuda":
+            threading.Thread(target=_open_gpu, name="driver", daemon=True).start()
         try:
-            from moray_worker.service.rank import run_rank
+            with _kept_from_collection():
+                from moray_worker.service.rank import run_rank
 
             run_rank(self._settings, self._index, self._host, rendezvous, self._listeners, self._reporter)
         except Exception as error:
@@ -79,6 +86,25 @@ class Rank:
             else:
                 log.exception("rank failed")
                 self._reporter.fail(f"rank {self._index} failed: {type(error).__name__}: {error}")
+
+
+def _open_gpu() -> None:
+    """Starts the driver and makes its context while torch is imported. Torch reports any fault later."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
+@contextmanager
+def _kept_from_collection() -> Iterator[None]:
+    """Torch's modules are never garbage, and every collection during a start would walk them all."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _die_with_parent(parent: int) -> None:

@@ -74,19 +74,23 @@ async def _connected(connect: Callable[[], None]) -> AsyncIterator[None]:
 
 def _start(folder: Path, ranks: int) -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this makes the node loopback.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would copy the working folder.
     with quiet_ray.starting_quietly(folder, secrets.token_hex(32)):
         import ray
 
+        from moray_coordinator.cluster.lean_ray import without_unused_programs
+
         try:
-            ray.init(
-                address="local",
-                # Ray starts a process for each at once, and each becomes a rank.
-                num_cpus=min(ranks, os.cpu_count() or 1),
-                object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _temp_dir=str(folder),
-            )
+            with without_unused_programs():
+                ray.init(
+                    address="local",
+                    # Ray starts a process for each at once, and each becomes a rank.
+                    num_cpus=min(ranks, os.cpu_count() or 1),
+                    object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(folder),
+                )
         except Exception as error:
             raise StartupError(f"cannot start Ray: {' '.join(str(error).split())}") from None
 
