@@ -18,6 +18,7 @@ _COLUMNS = {
     "tok_s": ("tokens/s", ",.1f"),
     "ttft_ms": ("first ms", ",.1f"),
     "itl_ms": ("between ms", ",.3f"),
+    "longest_gap_ms": ("gap ms", ",.1f"),
     "seconds": ("seconds", ",.2f"),
     "reused_percent": ("reused %", ".1f"),
     "uncached_ttft_ms": ("uncached", ",.1f"),

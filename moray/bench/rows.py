@@ -32,6 +32,8 @@ class Row:
 NAMED_ROWS = {
     "prefill": Row("prefill", 16, 4096, 1),
     "headline": Row("headline", 512, 1024, 8192),
+    "long-prompt": Row("long-prompt", 1, 128_000, 1),
+    "stall": Row("stall", 33, 32_000, 1),  # 32 streams and the prompt that holds them up; see stall.py.
     # llama-bench's two tests.
     "pp512": Row("pp512", 1, 512, 1, repeats=5),
     "tg128": Row("tg128", 1, 1, 128, repeats=5),
@@ -41,7 +43,7 @@ NAMED_ROWS = {
     "next-turn": Row("next-turn", 1, LONG_HISTORY_TOKENS + MESSAGE_TOKENS, 8),
     "no-reuse": Row("no-reuse", 32, 1024, 128),
 }
-PROMPT_ROWS = ("prefill", "pp512")
+PROMPT_ROWS = ("prefill", "long-prompt", "pp512")
 
 
 def standard_row_names(model_type: str) -> list[str]:

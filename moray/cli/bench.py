@@ -15,6 +15,7 @@ from moray.bench.profile import as_figures, print_parts
 from moray.bench.report import Report
 from moray.bench.reuse import REUSE_ROWS
 from moray.bench.rows import NAMED_ROWS, PROMPT_ROWS, STANDARD_LENGTH, Row, make_rows, standard_row_names
+from moray.bench.stall import measure_stall
 from moray.cli.server_flags import (
     add_server_address_flag,
     add_server_flags,
@@ -30,7 +31,10 @@ if TYPE_CHECKING:
 HELP = "Measure throughput and latency through the coordinator."
 
 _MOST_REQUESTS = 2**14
+_LONGEST_WARM_UP = 4096
 _DEFAULT_URL = "http://127.0.0.1:8000"
+# Rows that send their own requests, always greedy and over gRPC.
+_OWN_WORKLOADS = {**REUSE_ROWS, "stall": measure_stall}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,10 +111,10 @@ def _step_timing_flag(arguments: argparse.Namespace) -> str | None:
 def _chosen_rows(arguments: argparse.Namespace, model_type: str) -> list[Row]:
     names = arguments.rows or standard_row_names(model_type)
     if flag := _step_timing_flag(arguments):
-        if refused := [name for name in arguments.rows or [] if name in (*PROMPT_ROWS, *REUSE_ROWS)]:
+        if refused := [name for name in arguments.rows or [] if name in (*PROMPT_ROWS, *_OWN_WORKLOADS)]:
             raise StartupError(f"{flag} times decode steps, so it cannot run the {refused[0]} row")
         names = [name for name in names if name not in PROMPT_ROWS]
-    own_workload = flag or next((name for name in names if name in REUSE_ROWS), None)
+    own_workload = flag or next((name for name in names if name in _OWN_WORKLOADS), None)
     if own_workload and (arguments.protocol, arguments.temperature, arguments.top_p) != ("grpc", 0, 1):
         raise StartupError(f"{own_workload} cannot go with --protocol, --temperature or --top-p")
     rows = make_rows(names, arguments.input_len, arguments.output_len)
@@ -131,6 +135,8 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
                 f"row {row.name} needs {row.input_len + row.output_len} tokens a request, "
                 f"and the server allows {info.max_model_len}"
             )
+        if row.name == "stall" and row.concurrency > info.max_num_seqs:
+            raise StartupError(f"row stall needs a server with --max-num-seqs {row.concurrency} or more")
     if arguments.protocol == "http" and not info.has_chat_template:
         raise StartupError(
             "--protocol http needs a chat template; give the server --tokenizer or --chat-template"
@@ -142,9 +148,9 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
         async def measure(row: Row) -> Figures:
             if arguments.protocol == "http":
                 return await _measure_over_http(arguments.url, arguments.api_key, row)
-            return await REUSE_ROWS.get(row.name, measure_row)(channel, row, info.vocab_size)
+            return await _OWN_WORKLOADS.get(row.name, measure_row)(channel, row, info.vocab_size)
 
-        await measure(Row("warm-up", 2, rows[0].input_len, min(4, rows[0].output_len)))
+        await measure(Row("warm-up", 2, min(rows[0].input_len, _LONGEST_WARM_UP), min(4, rows[0].output_len)))
         for row in rows:
             figures = await measure(row)
             report.add(row, {"input_len": row.input_len, "output_len": row.output_len, **figures})

@@ -1,5 +1,6 @@
 """The commands, as processes, against a coordinator on a fake replica that repeats each prompt."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ from tests.cli.running import run_moray
 from tests.coordinator.fake_replica import FakeReplica
 from tests.coordinator.harness import Harness
 from tests.support.checkpoints import write_checkpoint
+from tests.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +116,23 @@ def test_bench_has_llama_benchs_rows(server):
         # A mean of rates is at least the rate at the mean time, which is rounded to a millisecond.
         assert result["tok_s"] >= 0.99 * counted / (result["seconds"] + 0.001)
         assert result["tok_s_stdev"] >= 0
+
+
+def test_bench_reports_the_streams_longest_gap_beside_a_long_prompt(folder):
+    class PausesForLongPrompts(FakeReplica):
+        beside_the_prompt = None
+
+        def step(self):
+            lengths = [len(echo.prompt) for echo in self.running.values()]
+            if 32_000 in lengths and self.beside_the_prompt is None:
+                self.beside_the_prompt, self.paused = len(lengths) - 1, True
+                asyncio.get_running_loop().call_later(0.5, setattr, self, "paused", False)
+            return super().step()
+
+    with Harness(folder, PausesForLongPrompts(0.01, max_model_len=131_072)) as server:
+        lines = run_moray("bench", "--server", server.address, "--json", "--rows", "stall,long-prompt").stdout
+        wait_until(server.is_idle)
+    stall, long_prompt = map(json.loads, lines.splitlines())
+    assert server.replica.beside_the_prompt == 32
+    assert stall["ttft_ms"] >= 490 and stall["longest_gap_ms"] >= 250
+    assert len(server.replica.last_submission.prompt) == long_prompt["input_len"] == 128_000
