@@ -1,41 +1,8 @@
-"""How every kernel figure is taken: the median of CUDA-graph replays, with L2 flushed before each."""
+"""For scripts that time kernels as `moray bench kernels` does."""
 
-import functools
 import json
-import statistics
-from collections.abc import Callable
 
-import torch
-
-
-@functools.cache
-def _capturing_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def microseconds(step: Callable[[], object], repeats: int = 30, cycle: int = 1) -> float:
-    """With a `cycle`, each sample is the mean of that many replays, for steps whose cost is periodic."""
-    step()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capturing_stream()):
-        graph.capture_begin()
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    flush = torch.zeros(64 << 20, dtype=torch.int32, device="cuda")
-    times = []
-    for _ in range(repeats * cycle):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.max()  # a read, so that no dirty line is written back inside the timed region
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
-    samples = [statistics.mean(times[first : first + cycle]) for first in range(0, len(times), cycle)]
-    return round(statistics.median(samples), 1)
+from moray.bench.kernels.timing import microseconds as microseconds
 
 
 def report(**row: object) -> None:

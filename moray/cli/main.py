@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from moray import MorayError, __version__
-from moray.cli import bench, chat, generate, kernels, node, plan, scale, serve, status, verify
+from moray.cli import bench, bench_kernels, chat, generate, kernels, node, plan, scale, serve, status, verify
 from moray.cli.environment import load_environment
 from moray_coordinator.errors import RequestError
 from moray_worker.errors import StartupError
@@ -26,6 +26,7 @@ _COMMANDS = {
     "scale": scale,
     "node": node,
     "bench": bench,
+    "bench kernels": bench_kernels,
     "plan": plan,
     "verify": verify,
     "kernels": kernels,
@@ -39,6 +40,8 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """A subcommand refuses a misspelt flag itself, since only it knows the right ones."""
         words = [self._with_dashes(word) for word in (sys.argv[1:] if args is None else args)]
+        if self.prog == "moray" and " ".join(words[:2]) in _COMMANDS:  # A command's name may be two words.
+            words[:2] = [" ".join(words[:2])]
         arguments, unknown = super().parse_known_args(words, namespace)
         for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
             for nearest in difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7):

@@ -1,0 +1,50 @@
+"""The least that each operation must read, write and compute, and the time that takes at a card's best."""
+
+from typing import NamedTuple
+
+import torch
+
+from moray.bench.kernels.inputs import normal
+from moray.bench.kernels.timing import microseconds
+from moray_kernels import AttentionShape, MambaShape, WeightFormat
+
+_ACTIVATION_BYTES = 2
+
+
+class Work(NamedTuple):
+    moved_bytes: float
+    flops: float = 0
+
+
+class Ceilings(NamedTuple):
+    bytes_a_second: float
+    flops_a_second: float
+
+    def floor_us(self, work: Work) -> float:
+        return 1e6 * max(work.moved_bytes / self.bytes_a_second, work.flops / self.flops_a_second)
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    """A plain read of 2 GiB, and cuBLAS on a large square in bfloat16."""
+    block, square = torch.randn(1 << 29, device=device), normal(8192, 8192, device=device)
+    read_us, product_us = microseconds(block.sum), microseconds(lambda: square @ square)
+    return Ceilings(1e6 * block.nbytes / read_us, 1e6 * 2 * len(square) ** 3 / product_us)
+
+
+def products(weight_format: WeightFormat, weights: int, matrices: int, rows: int) -> Work:
+    """`rows` inputs, each times one of `matrices` four-bit matrices of that many `weights`."""
+    return Work(matrices * weights * (0.5 + 1 / weight_format.block), 2 * rows * weights)
+
+
+def update(shape: MambaShape, state_dtype: torch.dtype, rows: int, steps_a_write: int = 1) -> Work:
+    return Work(rows * shape.width * shape.state_size * state_dtype.itemsize * (1 + 1 / steps_a_write))
+
+
+def scan(shape: MambaShape, sequences: int, length: int) -> Work:
+    """x, B and C in, y out, and a float32 state both ways."""
+    token_bytes = (shape.conv_channels + shape.width) * _ACTIVATION_BYTES
+    return Work(sequences * length * token_bytes + update(shape, torch.float32, sequences).moved_bytes)
+
+
+def attention(shape: AttentionShape, kv_dtype: torch.dtype, rows: int, length: int) -> Work:
+    return Work(rows * length * 2 * shape.kv_heads * shape.head_size * kv_dtype.itemsize)

@@ -1,0 +1,53 @@
+"""The scan of whole sequences, from an initial float32 state."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from moray.bench.kernels import floors
+from moray.bench.kernels.cell import Cell
+from moray.bench.kernels.checks import check
+from moray.bench.kernels.mamba_case import MambaCase, no_pages
+from moray.bench.kernels.peers import attempt, triton_scan
+from moray.bench.kernels.rig import Rig
+from moray.bench.kernels.shapes import MAMBA_SHAPES
+from moray_kernels import Batch
+
+SIZES = ((1, 512), (8, 1024), (1, 8192))
+"""Sequences, and the length of each."""
+
+
+def cells(rig: Rig, model: str) -> Iterator[Cell]:
+    return (_cell(rig, model, sequences, length) for sequences, length in SIZES)
+
+
+def _cell(rig: Rig, model: str, sequences: int, length: int) -> Cell:
+    shape, operations = MAMBA_SHAPES[model], rig.operations(ssu_algorithm="simple")
+    case = MambaCase.random(shape, sequences, length, torch.float32, rig.device)
+    cache, slots = case.cache_for(operations), case.slots.tolist()
+    batch = Batch.from_rows([], [(slot, 1, length) for slot in slots], no_pages(rig.device))
+    step = functools.partial(operations.ssm, case.xbc, case.dt, case.layer, cache, batch)
+
+    # The reference takes a token at a time, so it runs only the last sequence.
+    expected, state = case.expected(rig.reference, sequences - 1, case.xbc[-length:], case.dt[-length:])
+    what = f"the scan of {sequences} x {length}"
+    error = max(
+        check(what, step()[-length:], expected),
+        check(f"the state after {what}", cache["state"][slots[-1]].flatten(1), state.flatten(1)),
+    )
+
+    def time_peer() -> float:
+        peer_step = triton_scan.scan(case, triton_scan.CHUNKS[model])
+        check("its output", peer_step()[-length:], expected)
+        return rig.time(peer_step)
+
+    return Cell(
+        op="scan",
+        model=model,
+        sizes={"sequences": sequences, "length": length},
+        moray_us=rig.time(step),
+        floor_us=rig.ceilings.floor_us(floors.scan(shape, sequences, length)),
+        error=error,
+        peers={"vllm-triton": attempt(time_peer)},
+    )

@@ -1,0 +1,28 @@
+"""The published models' layers, at one rank."""
+
+from typing import NamedTuple
+
+from moray_kernels import AttentionShape, MambaShape
+
+
+class ExpertShape(NamedTuple):
+    experts: int
+    top_k: int
+    shared: int
+    hidden: int
+    width: int
+
+
+EXPERT_SHAPES = {
+    "gpt-oss-20b": ExpertShape(experts=32, top_k=4, shared=0, hidden=2880, width=2880),
+    "gpt-oss-120b": ExpertShape(experts=128, top_k=4, shared=0, hidden=2880, width=2880),
+    "nemotron": ExpertShape(experts=128, top_k=6, shared=2, hidden=2688, width=1856),
+}
+
+NEMOTRON_MAMBA = MambaShape(heads=64, head_size=64, groups=8, state_size=128)
+FALCON_MAMBA = MambaShape(heads=24, head_size=128, groups=1, state_size=256)
+MAMBA_SHAPES = {"nemotron": NEMOTRON_MAMBA, "falcon": FALCON_MAMBA}
+
+NEMOTRON_ATTENTION = AttentionShape(heads=32, kv_heads=2, head_size=128, scale=128**-0.5)
+FALCON_ATTENTION = AttentionShape(heads=12, kv_heads=2, head_size=128, scale=128**-0.5)
+GPT_OSS_ATTENTION = AttentionShape(heads=64, kv_heads=8, head_size=64, scale=1 / 8)

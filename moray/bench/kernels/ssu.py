@@ -1,0 +1,130 @@
+"""The state update of a decode step. A float16 state is rounded stochastically.
+
+An update that defers its writes is timed as the mean of a whole write cycle, with all rows in step.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from moray.bench.kernels import floors
+from moray.bench.kernels.cell import Cell
+from moray.bench.kernels.checks import check, spread
+from moray.bench.kernels.inputs import normal
+from moray.bench.kernels.mamba_case import PHILOX_ROUNDS, MambaCase, Stepper, no_pages
+from moray.bench.kernels.peers import attempt, flashinfer_ssu
+from moray.bench.kernels.rig import Rig
+from moray.bench.kernels.shapes import MAMBA_SHAPES
+from moray_kernels import Batch, MambaShape
+from moray_kernels.caches import DEFERRED_STEPS
+
+STATES: dict[str, dict[str, Any]] = {
+    "float32": {"state_dtype": torch.float32},
+    "float16": {"state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": PHILOX_ROUNDS},
+}
+BATCHES = (1, 64, 512)
+_EVERY_STEP = ("simple", "vertical", "horizontal")
+_LONGEST_CYCLE = max(DEFERRED_STEPS, *flashinfer_ssu.WINDOWS)
+_CHECKED_ROWS = 4
+
+
+class _Contest:
+    """One case, on which each contender is first checked, then timed."""
+
+    def __init__(self, rig: Rig, shape: MambaShape, state: str, rows: int) -> None:
+        self._rig, self._options = rig, STATES[state]
+        self._case = case = MambaCase.random(shape, rows, 1, self._options["state_dtype"], rig.device)
+        self._xbc, self._dt = (
+            normal(_LONGEST_CYCLE + 2, *each.shape, device=rig.device) for each in (case.xbc, case.dt)
+        )
+        self._rows = spread(rows, _CHECKED_ROWS, rig.device)
+        outputs = [
+            case.expected(rig.reference, row, self._xbc[:, row], self._dt[:, row])[0]
+            for row in self._rows.tolist()
+        ]
+        self._expected = torch.stack(outputs, dim=1)
+        self.errors: dict[str, float] = {}
+
+    def moray(self, algorithm: str) -> float:
+        case, operations = self._case, self._rig.operations(ssu_algorithm=algorithm, **self._options)
+        cache, rows = case.cache_for(operations), len(case.slots)
+        batch = Batch(rows, case.slots, torch.ones_like(case.slots), no_pages(self._rig.device))
+        stepper = Stepper(
+            lambda: operations.ssm(case.xbc, case.dt, case.layer, cache, batch),
+            lambda: batch.positions.add_(1),
+            DEFERRED_STEPS if operations.options.may_defer else 1,
+        )
+        self.errors[algorithm] = self._check(f"`{algorithm}` on {case.state.dtype} at batch {rows}", stepper)
+        return self._time(stepper)
+
+    def flashinfer(self, algorithm: str) -> float:
+        stepper = flashinfer_ssu.every_step(self._case, algorithm)
+        self._check("its output", stepper)
+        return self._time(stepper)
+
+    def checkpointing(self, window: int) -> float:
+        """At the fastest of its launches."""
+        launches = list(flashinfer_ssu.launches(self._case.layer.shape.head_size))
+        trial = flashinfer_ssu.Checkpointing(self._case, window)
+
+        def one_cycle(launch: flashinfer_ssu.Launch) -> float:
+            result = attempt(self._time, trial.stepper(launch), 1)
+            return math.inf if isinstance(result, str) else result
+
+        trial.stepper(launches[0]).step()  # so that a failure to compile is met only once
+        fastest = min(launches, key=one_cycle)
+        stepper = flashinfer_ssu.Checkpointing(self._case, window).stepper(fastest)
+        self._check("its output", stepper)
+        return self._time(stepper)
+
+    def _check(self, what: str, stepper: Stepper) -> float:
+        """Far enough that the last output depends on a state that was written and read again."""
+        outputs = []
+        for token in range(stepper.cycle + 2):
+            self._case.xbc.copy_(self._xbc[token])
+            self._case.dt.copy_(self._dt[token])
+            outputs.append(stepper.step()[self._rows])
+            stepper.advance()
+        return check(what, torch.stack(outputs), self._expected[: len(outputs)])
+
+    def _time(self, stepper: Stepper, cycles: int = 5) -> float:
+        repeats = 30 if stepper.cycle == 1 else cycles
+        return self._rig.time(stepper.step, repeats=repeats, cycle=stepper.cycle, advance=stepper.advance)
+
+
+def cells(rig: Rig, model: str, ops: Collection[str]) -> Iterator[Cell]:
+    """Of `ssu`, `ssu-deferred` or both, which share their inputs and FlashInfer's times."""
+    for state in STATES:
+        for rows in BATCHES:
+            yield from _case_cells(rig, model, ops, state, rows)
+
+
+def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: int) -> Iterator[Cell]:
+    shape, dtype = MAMBA_SHAPES[model], STATES[state]["state_dtype"]
+    contest = _Contest(rig, shape, state, rows)
+    peers = {f"flashinfer-{name}": attempt(contest.flashinfer, name) for name in flashinfer_ssu.ALGORITHMS}
+    if "ssu" in ops:
+        times = {name: contest.moray(name) for name in (*_EVERY_STEP, "auto")}
+        yield Cell(
+            op="ssu",
+            model=model,
+            sizes={"state": state, "batch": rows},
+            moray_us=min(times[name] for name in _EVERY_STEP),
+            floor_us=rig.ceilings.floor_us(floors.update(shape, dtype, rows)),
+            error=max(contest.errors[name] for name in times),
+            peers=peers,
+            variants=times,
+        )
+    if "ssu-deferred" in ops:
+        yield Cell(
+            op="ssu-deferred",
+            model=model,
+            sizes={"state": state, "batch": rows},
+            moray_us=contest.moray("deferred"),
+            floor_us=rig.ceilings.floor_us(floors.update(shape, dtype, rows, DEFERRED_STEPS)),
+            error=contest.errors["deferred"],
+            peers=peers
+            | {f"checkpointing-{n}": attempt(contest.checkpointing, n) for n in flashinfer_ssu.WINDOWS},
+        )
