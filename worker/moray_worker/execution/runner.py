@@ -64,13 +64,16 @@ class Runner:
             else:
                 logits = self.decode(plan)
             return logits[:sampling_rows] if sampling_rows else None
-        hidden = self._hidden(plan)
+        sampling = self._words[plan.spans.sample_indices]
         if plan.lengths.scored_indices:
+            hidden = self._hidden(plan)
             scored = self._words[plan.spans.scored_indices], self._words[plan.spans.scored_targets]
             self._staging.prompt_scores = PromptScores(self.model, hidden, *scored, plan.top_logprobs)
+            hidden = hidden.index_select(0, sampling)
+        else:
+            hidden = self._hidden(plan, sampling)
         if not sampling_rows:
             return None
-        hidden = hidden.index_select(0, self._words[plan.spans.sample_indices])
         self._snapshots.keep_outputs(plan, self._words, hidden)
         return self._head(hidden)
 
@@ -111,7 +114,7 @@ class Runner:
         if plan.lengths.admitted_slots:
             self._sampler.admit(words[spans.admitted_slots], words[spans.admitted_sampling])
 
-    def _hidden(self, plan: Plan) -> Tensor:
+    def _hidden(self, plan: Plan, wanted: Tensor | None = None) -> Tensor:
         words, spans = self._words, plan.spans
         given, slots = words[spans.token_ids], words[spans.slots]
         # A failed draw leaves -1 behind, and its row runs once more before the host knows.
@@ -130,7 +133,7 @@ class Runner:
             prefill_rows=prefill,
             prefill_table=words[spans.prefill_rows].view(-1, PREFILL_WORDS) if prefill else None,
         )
-        return self.model.forward(token_ids, batch, self.caches)
+        return self.model.forward(token_ids, batch, self.caches, wanted)
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden, out=self._logits[: len(hidden)])

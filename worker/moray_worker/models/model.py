@@ -70,11 +70,19 @@ class Model:
             yield from block.costs(rows, context)
         yield from self.vocabulary.costs(rows)
 
-    def forward(self, token_ids: Tensor, batch: Batch, caches: Caches) -> Tensor:
-        """`[tokens, hidden_size]`, after the final norm."""
+    def forward(
+        self, token_ids: Tensor, batch: Batch, caches: Caches, wanted: Tensor | None = None
+    ) -> Tensor:
+        """`[tokens, hidden_size]` after the final norm, or only the rows that `wanted` lists."""
         update, residual = self.vocabulary.embed(token_ids), None
-        for block, own_caches in zip(self.blocks, caches.blocks, strict=True):
+        # Past the last cache, no token affects another, so the blocks there need only the wanted ones.
+        last_cached = max((index for index, own in enumerate(caches.blocks) if own), default=0)
+        for index, (block, own_caches) in enumerate(zip(self.blocks, caches.blocks, strict=True)):
             update, residual = block.forward(update, residual, own_caches, batch)
+            if index == last_cached and wanted is not None:
+                update, residual = update.index_select(0, wanted), residual.index_select(0, wanted)
+                if not len(wanted):
+                    return update
         return self.operations.add_rms_norm(update, residual, self.final_norm, self.spec.norm_epsilon)[0]
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
