@@ -9,11 +9,9 @@
 // slots, so both loops keep their addresses in registers and do little else.
 #pragma once
 
+#include "../common/warpgroup.cuh"
 #include "product.cuh"
 #include "schedule.cuh"
-#ifdef MORAY_HOPPER
-#include "wgmma.cuh"
-#endif
 
 namespace moray::tiled {
 
@@ -21,7 +19,6 @@ constexpr int kMaxPanels = 4;
 constexpr int kMaxTokens = 128;
 constexpr int kMaxStages = 12;
 constexpr int kTokenBytes = 2 * kChunkDepth;  // one token's activations in one chunk
-constexpr int kSwizzleAlignment = 1024;
 
 // A stage holds [chunk][token] activations, then [panel][chunk] weights.
 struct Arguments {
@@ -96,8 +93,7 @@ struct Multiplier {
   template <int Tokens>
   MORAY_INLINE void multiply_chunk(const uint32_t activations, uint32_t (&weights)[4][4]) {
 #ifdef MORAY_HOPPER
-#pragma unroll
-    for (int i = 0; i < 16; ++i) pin(weights[i / 4][i % 4]);
+    pin(weights);
     wgmma_begin();
 #pragma unroll
     for (int f = 0; f < 4; ++f) wgmma<Tokens>(sums, weights[f], swizzled_rows_descriptor(activations / 16 + 2 * f));
@@ -123,11 +119,9 @@ struct Multiplier {
     for (int c = 0; c < (Tokens ? Chunks : 0); ++c) {
       uint32_t weights[4][4];
       Format::from_shared(weights, ring.memory + c * Format::kRecordBytes, offsets);
-      multiply_chunk<Tokens>(ring.memory + c * a.chunk_bytes, weights);
-#ifdef MORAY_HOPPER
+      if constexpr (Tokens > 0) multiply_chunk<Tokens>(ring.memory + c * a.chunk_bytes, weights);
       // With registers to spare, the next chunk is dequantised while this one is multiplied.
       if (Tokens > 80 || c == Chunks - 1) wgmma_wait();
-#endif
     }
     ring.drained().arrive();
     ring.advance(a);
@@ -143,10 +137,8 @@ struct Multiplier {
       multiply_stage<Tokens, kStageChunks>(a, ring);
     }
     if (a.product.chunks % kStageChunks) multiply_stage<Tokens, 1>(a, ring);
-#ifdef MORAY_HOPPER
 #pragma unroll
-    for (int i = 0; i < Tokens / 2; ++i) pin(sums[i / 4][i % 4]);
-#endif
+    for (int i = 0; i < Tokens / 8; ++i) pin(sums[i]);
   }
 
   // Runs the first of `Sizes` that holds `tokens`, so that an expert with few tokens costs little.
@@ -194,9 +186,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
   Ring ring{uint32_t(same_in_warp(shared_address(stages))), uint32_t(same_in_warp(shared_address(barriers))), a.stages};
   const int tiles = same_in_warp(schedule.size(a.product, a.tiling));
   if (warp < kFetchingThreads / 32) {
-#ifdef MORAY_HOPPER
     keep_only_registers<32>();  // of the 96 that each thread starts with
-#endif
     for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
       const Tile tile = schedule.tile(a.product, a.tiling, index);
       if (tile.tokens <= 16) {
@@ -210,9 +200,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
     commit_copies();
     wait_for_copies<0>();  // a thread must outlive its copies
   } else {
-#ifdef MORAY_HOPPER
     claim_registers<112>();
-#endif
     const int strip = warp - kFetchingThreads / 32;
     const int panel_offset = kStageChunks * a.chunk_bytes + strip / 4 * Format::Fetcher::kPanelBytes;
     const int2 offsets = Format::shared_offsets(strip % 4, lane);
