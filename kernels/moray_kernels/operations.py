@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from moray_kernels import candidates
 from moray_kernels.batch import Batch
 from moray_kernels.caches import AttentionShape, Cache, MambaShape
 from moray_kernels.options import KernelOptions
@@ -112,3 +113,20 @@ class Operations(ABC):
         `slots` and `positions` are int32 `[rows]`. A logit of -inf forbids its token. A row with NaN or
         +inf, or with every token forbidden, gives -1.
         """
+
+    def draw_shard(
+        self, logits: Tensor, first_token: int, sampling: Sampling, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """`sample` for a vocabulary in shards, with no top-k, top-p or min-p: an int64 candidate a row.
+
+        `logits` are those of the tokens from `first_token`, a multiple of 4. The largest of a row's
+        candidates, through `tokens_of`, is the token that `sample` draws from the whole row.
+        """
+        from moray_kernels.reference.sampling import draw_shard
+
+        return draw_shard(logits, first_token, sampling, slots, positions)
+
+    @staticmethod
+    def tokens_of(winners: Tensor) -> Tensor:
+        """The int32 token of each candidate, or -1 where `sample` would give that."""
+        return candidates.tokens_of(winners)

@@ -1,9 +1,12 @@
 """Gumbel-max sampling with top-k, min-p and top-p."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from moray_kernels.candidates import candidate, check_shard
 from moray_kernels.parameters import Sampling
 from moray_kernels.reference.philox import philox
 
@@ -55,3 +58,24 @@ def sample(logits: Tensor, sampling: Sampling, slots: Tensor, positions: Tensor)
     rows = zip(logits.cpu(), slots.tolist(), positions.tolist(), strict=True)
     tokens = [_draw(row, sampling, slot, position) for row, slot, position in rows]
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def _shard_candidate(logits: Tensor, first_token: int, sampling: Sampling, slot: int, position: int) -> int:
+    best = float(logits.max()) if len(logits) else -math.inf
+    if not math.isfinite(best):  # NaN and +inf must win, and a shard with every token forbidden must lose.
+        return candidate(best if best < 0 else math.inf, -1)
+    temperature = float(sampling.temperature[slot])
+    if temperature < _GREEDY_BELOW:
+        return candidate(best, first_token + int(logits.argmax()))
+    noise = _gumbel_noise(first_token + torch.arange(len(logits)), int(sampling.seed[slot]), position)
+    index = int(((logits - best) / temperature + noise).argmax())
+    return candidate(float(logits[index]) / temperature + float(noise[index]), first_token + index)
+
+
+def draw_shard(
+    logits: Tensor, first_token: int, sampling: Sampling, slots: Tensor, positions: Tensor
+) -> Tensor:
+    check_shard(first_token, logits.shape[1])
+    rows = zip(logits.cpu(), slots.tolist(), positions.tolist(), strict=True)
+    drawn = [_shard_candidate(row, first_token, sampling, slot, position) for row, slot, position in rows]
+    return torch.tensor(drawn, dtype=torch.int64, device=logits.device)
