@@ -3,6 +3,7 @@
 python -m benchmarks.structured_output MODEL [--tokenizer FOLDER] [--load-format dummy] [--rows 1,31]
 
 Steps with and without the grammar alternate in short runs of the same size, and their medians are compared.
+A stand-in tokenizer with fewer tokens than the model's own makes masks cheaper.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from moray_coordinator.grammar import GrammarBuilder
 from moray_coordinator.requests import Constraint
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
 from moray_worker.logs import configure_logging
@@ -51,6 +52,16 @@ def step_seconds(engine: Engine, plain_rows: int, steps: int, adjustments: Adjus
     return [later - earlier for earlier, later in pairwise(times[2:-2])]
 
 
+def load_grammars(checkpoint: Checkpoint, stand_in: Path | None) -> Grammars:
+    definition = ((stand_in or checkpoint.folder) / "tokenizer.json").read_text()
+    stops = checkpoint.stop_token_ids
+    if stand_in:  # It may lack the model's stop tokens. No reply gets to its end, so any special one will do.
+        stops = (next(token["id"] for token in json.loads(definition)["added_tokens"] if token["special"]),)
+    grammars = Grammars(checkpoint.vocab_size)
+    grammars.load_tokenizer(definition, stops)
+    return grammars
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -61,13 +72,14 @@ def main() -> None:
     arguments = parser.parse_args()
     configure_logging("warning")
     counts = [int(each) for each in arguments.rows.split(",")]
-    checkpoint = open_checkpoint(arguments.model, weights=False)
-    limits = {"max_num_seqs": max(counts) + 1, "max_model_len": 1024}
-    engine = Engine.start(EngineSettings(model=arguments.model, load_format=arguments.load_format, **limits))
-    grammars, builder = Grammars(checkpoint.vocab_size), GrammarBuilder()
-    definition = ((arguments.tokenizer or checkpoint.folder) / "tokenizer.json").read_text()
-    grammars.load_tokenizer(definition, checkpoint.stop_token_ids)
+    grammars = load_grammars(open_checkpoint(arguments.model, weights=False), arguments.tokenizer)
+    builder = GrammarBuilder()
     grammar = builder.finish("schema", builder.constraint(Constraint("json_schema", SCHEMA, "schema")))
+    grammars.compile(grammar)  # An unusable tokenizer is reported before the model loads.
+    rows = max(counts) + 1
+    # Prompts are one token long, so the start need not tune long prefills.
+    limits = {"max_num_seqs": rows, "max_num_batched_tokens": max(rows, 128), "max_model_len": 1024}
+    engine = Engine.start(EngineSettings(model=arguments.model, load_format=arguments.load_format, **limits))
     for count in counts:
         without, with_schema = [], []
         for _ in range(3):
@@ -77,11 +89,8 @@ def main() -> None:
             )
         plain, slowed = (1000 * statistics.median(each) for each in (without, with_schema))
         figures = {"step_ms": round(plain, 3), "with_schema_ms": round(slowed, 3)}
-        print(
-            json.dumps(
-                {"plain_rows": count, **figures, "slower_percent": round(100 * (slowed / plain - 1), 1)}
-            )
-        )
+        figures["slower_percent"] = round(100 * (slowed / plain - 1), 1)
+        print(json.dumps({"plain_rows": count, **figures}), flush=True)
 
 
 if __name__ == "__main__":
