@@ -46,11 +46,14 @@ def test_two_ranks_match_one(tmp_path, family):
             client.model_info().tensor_parallel_size == 2 and "cpu" not in client.model_info().device.lower()
         )
 
-        def ask(prompt):
-            return client.generate(prompt, max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True, logprobs=10)
+        def ask(prompt, logprobs=10):
+            options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": logprobs}
+            return client.generate(prompt, **options)
 
         with ThreadPoolExecutor(len(prompts)) as threads:
             two = list(threads.map(ask, prompts))
+            # Without logprobs, a row's logits stay on their ranks.
+            mixed = list(threads.map(ask, prompts, [None, None, None, 0] * 2))
 
     model = load_on_cpu(folder, Group())
     error_of_one = error_against_float32(model, prompts, [r.tokens for r in one], [r.top for r in one])
@@ -61,3 +64,4 @@ def test_two_ranks_match_one(tmp_path, family):
     print(f"{family}: logprob errors {error_of_one:.4f} and {error_of_two:.4f}; {same} replies equal")
     assert error_of_two <= 2 * error_of_one < 0.2
     assert same >= len(prompts) / 2
+    assert sum(a.token_ids == b.token_ids for a, b in zip(two, mixed, strict=True)) >= len(prompts) / 2

@@ -20,12 +20,12 @@ def test_a_grammar_binds_its_own_request_and_can_be_resumed(hybrid):
     ("budget", "lengths"), [(1, (1, 2, 7)), (37, (1, 2, 150, 65)), (1024, (150, 65, 150))]
 )
 def test_prompt_logprobs_equal_transformers_and_never_need_all_logits(hybrid, monkeypatch, budget, lengths):
-    rows, logits = [], Vocabulary.logits
+    rows, logits = [], Vocabulary.own_logits
 
     def counted(self, hidden, out=None):
         rows.append(len(hidden))
         return logits(self, hidden, out)
 
-    monkeypatch.setattr(Vocabulary, "logits", counted)
+    monkeypatch.setattr(Vocabulary, "own_logits", counted)
     check_prompt_logprobs(with_limits(hybrid.engine, step_tokens=budget), hybrid.oracle, 1e-4, lengths)
     assert max(rows) <= BLOCK_ROWS

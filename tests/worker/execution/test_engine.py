@@ -6,6 +6,7 @@ import torch
 
 from moray_kernels import PAGE_TOKENS
 from moray_kernels.cuda.tuning import bucket
+from moray_worker.collectives import Group
 from moray_worker.errors import StartupError
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.graphs import graph_rows_up_to
@@ -110,7 +111,8 @@ def test_logits_that_are_not_finite_fail_one_request(hybrid):
 def test_warm_up_meets_every_size_that_is_tuned(budget):
     plans = []
     limits = pools.Limits(slots=2, pages=1024, max_model_len=16384, step_tokens=budget)
-    warm_up(SimpleNamespace(limits=limits, run_alone=plans.append), (), lambda phase, fraction: None)
+    runner = SimpleNamespace(limits=limits, group=Group(), run_alone=plans.append)
+    warm_up(runner, (), lambda phase, fraction: None)
     met = {bucket(plan.lengths.token_ids) for plan in plans}
     assert met == {bucket(tokens) for tokens in range(1, budget + 1)}
 

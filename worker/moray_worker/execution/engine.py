@@ -43,7 +43,7 @@ class Engine:
 
     def step(self) -> Output:
         """Launches the next step, and returns what the one before it produced."""
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(whole_logits=bool(self.logit_processors))
         if step is None:
             return self._finish_step()
         self._publish(step.plan)

@@ -17,7 +17,7 @@ GIB = 2**30
 
 # Attention's and cuBLAS's own workspaces, and the graphs' pool.
 _GPU_WORKSPACE_BYTES = 384 << 20
-# The logits, and the two copies that logprobs take.
+# The logits, and the two copies that logprobs take. One of several ranks also keeps its own share apart.
 _LOGIT_COPIES = 3
 
 
@@ -85,7 +85,7 @@ def plan_memory(
 def _working_bytes(shard: ModelShard, size: int, limits: Limits, dtype: torch.dtype) -> int:
     """The widest block's activations in the largest step, the logits, and the page table."""
     widest = 4 * shard.spec.hidden_size + max(_activations(block.body) for block in shard.blocks)
-    logits = _LOGIT_COPIES * limits.step_rows * shard.vocabulary.padded_rows * size
+    logits = (_LOGIT_COPIES * size + (size > 1)) * limits.step_rows * shard.vocabulary.padded_rows
     page_table = limits.slots * pages_for(limits.max_model_len)
     return limits.step_tokens * widest * dtype.itemsize + 4 * (logits + page_table)
 

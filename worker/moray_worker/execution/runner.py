@@ -8,6 +8,7 @@ from moray_worker.collectives import Group
 from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.execution.sampler import Sampler, logprobs_of
 from moray_worker.execution.snapshots import Snapshots
+from moray_worker.execution.split_logits import SplitLogits
 from moray_worker.execution.staging import Staging
 from moray_worker.execution.synthetic import fill_with_noise
 from moray_worker.models.model import Caches, Model
@@ -36,21 +37,34 @@ class Runner:
         self._page_table = integers(slots, pages_for(limits.max_model_len))
         self._last_tokens = integers(slots)
         rows = max((limits.step_rows, *limits.graph_rows))
-        self._logits = torch.empty((rows, model.padded_vocab_size), dtype=torch.float32, device=device)
+        vocabulary = model.vocabulary
+        self._own_logits = torch.empty((rows, vocabulary.own_padded_size), dtype=torch.float32, device=device)
         self._sampler = Sampler(operations, slots)
+        self._split: SplitLogits | None = None
+        if group.size > 1:
+            whole = self._own_logits.new_empty((rows, vocabulary.padded_size))
+            self._split = SplitLogits(vocabulary, group, self._sampler, whole)
         self._logprobs: Tensor | None = None  # From `forward` to `sample`, for the rows that want them.
         self._snapshots = Snapshots(model, limits, caches)
         self._staging, self._other_staging = Staging(limits, device), Staging(limits, device)
 
     def forward(self, plan: Plan) -> Tensor | None:
-        """Launches the model. The logits are those of the rows that sample, and last until the next call."""
+        """Launches the model. The logits are those of the rows that sample, and last until the next call.
+
+        With several ranks, only the plan's `whole_rows` of them are filled.
+        """
         self._staging, self._other_staging = self._other_staging, self._staging
         self._staging.upload(plan, self._words)
         self._apply_changes(plan)
         logits = self._run_model(plan)
-        if logits is not None and plan.lengths.recalled_rows:
+        if logits is None:
+            return None
+        if plan.lengths.recalled_rows:
             self._snapshots.recall_logits(plan, self._words, logits)
-        if logits is not None and plan.lengths.logprob_rows and self.group.rank == 0:
+        if self._split:
+            logits = self._split.gather(logits, self._words[plan.spans.whole_rows])
+        logits = logits[:, : self.model.vocab_size]
+        if plan.lengths.logprob_rows and self.group.rank == 0:
             # Now, because logprobs are the model's own, and the logits may be adjusted before the draw.
             self._logprobs = logits.index_select(0, self._words[plan.spans.logprob_rows]).log_softmax(-1)
         return logits
@@ -78,20 +92,20 @@ class Runner:
         return self._head(hidden)
 
     def sample(self, plan: Plan, logits: Tensor | None) -> Staging:
-        """Launches rank 0's draw, and gives its tokens to every rank's next step and to rank 0's host."""
+        """Launches the draw, and gives its tokens to every rank's next step and to rank 0's host."""
         staging, words, spans = self._staging, self._words, plan.spans
         if logits is not None:
-            slots = words[spans.sample_slots]
+            slots, positions = words[spans.sample_slots], words[spans.sample_positions]
+            if self._split:
+                own = self._own_logits[: len(logits)]
+                tokens = self._split.draw(own, logits, words[spans.whole_rows], slots, positions)
+            else:
+                tokens = self._sampler.draw(logits, slots, positions)
             if self.group.rank == 0:
-                tokens = self.group.broadcast(
-                    self._sampler.draw(logits, slots, words[spans.sample_positions])
-                )
                 staging.download_tokens(tokens)
                 if self._logprobs is not None:
                     logprobs, self._logprobs, rows = self._logprobs, None, words[spans.logprob_rows]
                     staging.download_logprobs(*logprobs_of(logprobs, tokens, rows, plan.top_logprobs))
-            else:
-                tokens = self.group.broadcast(torch.empty_like(slots))
             self._last_tokens[slots] = tokens
         staging.mark_launched()
         return staging
@@ -136,4 +150,4 @@ class Runner:
         return self.model.forward(token_ids, batch, self.caches, wanted)
 
     def _head(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden, out=self._logits[: len(hidden)])
+        return self.model.vocabulary.own_logits(hidden, out=self._own_logits[: len(hidden)])

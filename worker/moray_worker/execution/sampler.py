@@ -27,6 +27,12 @@ class Sampler:
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         return self._operations.sample(logits, self._settings, slots, positions)
 
+    def draw_shard(self, logits: Tensor, first_token: int, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._operations.draw_shard(logits, first_token, self._settings, slots, positions)
+
+    def tokens_of(self, candidates: Tensor) -> Tensor:
+        return self._operations.tokens_of(candidates)
+
 
 def logprobs_of(logprobs: Tensor, tokens: Tensor, rows: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each of `rows`: its token's logprob, its `top` likeliest tokens, and their logprobs.

@@ -65,11 +65,11 @@ class Snapshots:
         if first < len(hidden):
             self._outputs[words[plan.spans.sample_slots][first:]] = hidden[first:]
 
-    def recall_logits(self, plan: Plan, words: Tensor, logits: Tensor) -> None:
+    def recall_logits(self, plan: Plan, words: Tensor, own_logits: Tensor) -> None:
         assert self._outputs is not None
         rows = words[plan.spans.recalled_rows]
         slots = words[plan.spans.sample_slots].index_select(0, rows)
-        logits[rows] = self._model.logits(self._outputs.index_select(0, slots))
+        own_logits[rows] = self._model.vocabulary.own_logits(self._outputs.index_select(0, slots))
 
 
 def _widened(stack: Tensor) -> Tensor:

@@ -22,10 +22,11 @@ def padding_plan(
     position: int = 0,
     graphed: bool = False,
     logprobs: int | None = None,
+    whole_rows: int = 0,
 ) -> Plan:
     builder = PlanBuilder()
     builder.admit(0, _EVERY_FILTER)
-    decode = [Row(0, 0, [0], True, logprobs)] * decode_rows
+    decode = [Row(0, 0, [0], True, logprobs, row < whole_rows) for row in range(decode_rows)]
     prefill = [Row(0, position, [0] * length, True, logprobs) for length in prefill_lengths]
     builder.map_pages(0, 0, [0])
     return builder.build(0, decode, prefill, (decode_rows,) if graphed else ())
@@ -50,6 +51,8 @@ def warm_up(runner: Runner, decode_sizes: Sequence[int], progress: Progress) -> 
         *(padding_plan(rows) for rows in decode_sizes),
         padding_plan(1, logprobs=0),
     ]
+    if limits.step_rows > 1 and runner.group.size > 1:
+        plans.append(padding_plan(limits.step_rows, whole_rows=limits.step_rows - 1))
     if limits.step_rows > 1 and limits.max_model_len > 2:
         plans.append(padding_plan(1, [min(3, limits.step_tokens - 1, limits.max_model_len - 2)], position=1))
     for done, plan in enumerate(plans):

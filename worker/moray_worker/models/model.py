@@ -43,10 +43,6 @@ class Model:
         return self.spec.vocab_size
 
     @property
-    def padded_vocab_size(self) -> int:
-        return self.vocabulary.padded_size
-
-    @property
     def hidden_size(self) -> int:
         return self.spec.hidden_size
 
@@ -85,6 +81,6 @@ class Model:
                     return update
         return self.operations.add_rms_norm(update, residual, self.final_norm, self.spec.norm_epsilon)[0]
 
-    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """float32 `[rows, vocab_size]`: the first columns of `out`, which is `[rows, padded_vocab_size]`."""
-        return self.vocabulary.logits(hidden, out)[:, : self.vocab_size]
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 `[rows, vocab_size]`, gathered from every rank."""
+        return self.vocabulary.logits(hidden)[:, : self.vocab_size]

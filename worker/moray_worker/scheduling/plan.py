@@ -37,6 +37,8 @@ class Sections(NamedTuple, Generic[T]):
     sample_indices: T
     sample_slots: T
     sample_positions: T
+    # Which of the sampling rows need every rank's logits in one place.
+    whole_rows: T
     # Which of the sampling rows want logprobs.
     logprob_rows: T
     # Which of them had their whole prompt cached. They run as padding, and their logits are replaced.
@@ -91,7 +93,7 @@ class Plan:
 def max_plan_words(limits: Limits) -> int:
     rows = max((limits.step_rows, *limits.graph_rows))
     tokens = max(limits.step_tokens, rows)
-    row_words = 6 + PREFILL_WORDS + SAMPLING_WORDS
+    row_words = 7 + PREFILL_WORDS + SAMPLING_WORDS
     return _HEADER_WORDS + 4 * _SECTION_COUNT + 5 * tokens + row_words * rows + 3 * limits.pages
 
 
@@ -101,6 +103,7 @@ class Row(NamedTuple):
     token_ids: list[int]
     samples: bool
     logprobs: int | None = None
+    whole_logits: bool = False  # Its draw compares logits, or they are changed first. Logprobs imply it.
 
 
 class PlanBuilder:
@@ -112,6 +115,7 @@ class PlanBuilder:
         self._recalled_slots: set[int] = set()
         self._scored: list[tuple[int, int]] = []  # A slot, and how many of its row's tokens are scored.
         self.synthetic = False
+        self.whole_logits = False  # For every row.
 
     def admit(self, slot: int, sampling: Sampling) -> None:
         packed = _SAMPLING_FIELDS.pack(
@@ -155,7 +159,7 @@ class PlanBuilder:
         sections.positions.extend([row.start for row in decode])
         sections.slots.extend([row.slot for row in decode])
         last_indices = list(range(len(decode)))
-        for slot, start, token_ids, _, _ in prefill:
+        for slot, start, token_ids, *_ in prefill:
             length = len(token_ids)
             sections.prefill_rows.extend((slot, len(sections.token_ids), length, start, start > 0))
             sections.token_ids.extend(token_ids)
@@ -181,10 +185,12 @@ class PlanBuilder:
         sections.sample_indices.extend(indices)
         sections.sample_slots.extend([sections.slots[index] for index in indices])
         sections.sample_positions.extend([sections.positions[index] + 1 for index in indices])
-        for number, wanted in enumerate([row.logprobs for row in rows if row.samples]):
-            if wanted is not None:
+        for number, row in enumerate([row for row in rows if row.samples]):
+            if row.logprobs is not None:
                 sections.logprob_rows.append(number)
-                self._top_logprobs = max(self._top_logprobs, wanted)
+                self._top_logprobs = max(self._top_logprobs, row.logprobs)
+            if row.whole_logits or row.logprobs is not None or self.whole_logits:
+                sections.whole_rows.append(number)
 
     def _pad_recalled_rows(self) -> None:
         sections = self._sections

@@ -15,6 +15,10 @@ class Sampling:
     seed: int = 0
     logprobs: int | None = None  # None: no logprobs. N: the token's own, and the N likeliest tokens'.
 
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
 
 @dataclass(frozen=True)
 class Adjustments:

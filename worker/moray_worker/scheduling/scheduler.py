@@ -98,10 +98,14 @@ class Scheduler:
         for request_id in [*self.running, *self.waiting]:
             self.cancel(request_id)
 
-    def plan(self) -> Step | None:
-        """The next step, or None if nothing can run before the steps in flight are recorded."""
+    def plan(self, whole_logits: bool = False) -> Step | None:
+        """The next step, or None if nothing can run before the steps in flight are recorded.
+
+        `whole_logits` gathers every row's logits from the ranks, and not only those that need it.
+        """
         budget = self._budget()
         draft = _Draft(budget)
+        draft.builder.whole_logits = whole_logits
         self.cache.start_step()
         younger = len(self.running)
         for sequence in list(self.running.values()):
@@ -227,7 +231,9 @@ class Scheduler:
         """The first row of a sequence whose every token is cached."""
         logprobs = sequence.request.sampling.logprobs
         draft.builder.recall(sequence.slot)
-        draft.decode.append(Row(sequence.slot, sequence.planned - 1, [0], True, logprobs))
+        draft.decode.append(
+            Row(sequence.slot, sequence.planned - 1, [0], True, logprobs, sequence.whole_logits)
+        )
         draft.decode_sampling.append(sequence)
         draft.budget -= 1
         sequence.in_flight += 1
@@ -256,7 +262,8 @@ class Scheduler:
         sequence.planned = start + count
         samples = start + count == length
         decodes = count == 1 and start > 0
-        row = Row(sequence.slot, start, token_ids, samples, sequence.request.sampling.logprobs)
+        logprobs = sequence.request.sampling.logprobs
+        row = Row(sequence.slot, start, token_ids, samples, logprobs, sequence.whole_logits)
         (draft.decode if decodes else draft.prefill).append(row)
         if samples:
             sequence.in_flight += 1

@@ -23,6 +23,7 @@ class SequenceState:
         "submitted_at",
         "tokens",
         "was_started",
+        "whole_logits",
     )
 
     def __init__(self, request: Request, max_model_len: int) -> None:
@@ -40,6 +41,7 @@ class SequenceState:
         self.submitted_at = time.monotonic()
         self.adjusting: Any = None  # The state of its penalties and grammar, from its first draw on.
         self.grammar_error: str | None = None  # Set when its next draw will find no token allowed.
+        self.whole_logits = request.sampling.truncates or request.adjustments is not None
         self.ended = False
 
     @property
