@@ -1,5 +1,7 @@
 import argparse
 import asyncio
+import os
+import sys
 from contextlib import suppress
 
 from moray.cli.server_flags import add_server_flags, settings_from
@@ -12,9 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
-    from moray_coordinator.cluster.connection import watch_own_node
+    from moray_coordinator.cluster.connection import RayNodeDied, watch_own_node
     from moray_coordinator.server import running_server
 
-    async with running_server(settings_from(arguments)):
-        with suppress(asyncio.CancelledError):  # A signal is how a server is meant to end.
-            await watch_own_node()
+    try:
+        async with running_server(settings_from(arguments)):
+            with suppress(asyncio.CancelledError):  # A signal is how a server is meant to end.
+                await watch_own_node()
+    except RayNodeDied as error:
+        print(f"moray: error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -79,9 +79,9 @@ def test_streams_outlive_a_node_and_its_replica_says_what_it_waits_for(cluster, 
         check_greedy(PROMPT, client.generate(PROMPT, max_tokens=5, **GREEDY).token_ids, 5)
 
     # With no Ray node of its own it could restart nothing, so it must not stay alive.
-    [raylet] = [each for each in psutil.Process(head.pid).children(recursive=True) if each.name() == "raylet"]
-    raylet.kill()
+    # The head would soon follow its raylet. Killed first, it leaves every call of the clean-up unanswered.
+    programs = {each.name(): each for each in psutil.Process(head.pid).children(recursive=True)}
+    programs["gcs_server"].kill()
+    programs["raylet"].kill()
     assert server.wait(120) == 1
-    # The head dies with its raylet. If a call to it is under way, Ray ends the server itself, a minute later.
-    log = server.log.read_text()
-    assert "this host's Ray node has died" in log or "Failed to connect to GCS" in log
+    assert "moray: error: this host's Ray node has died" in server.log.read_text()

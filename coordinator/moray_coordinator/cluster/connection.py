@@ -25,6 +25,10 @@ log = structlog.get_logger()
 _WATCH_SECONDS = 2
 
 
+class RayNodeDied(StartupError):
+    """Threads may be stuck in calls to Ray for good, so the process must exit without waiting for them."""
+
+
 @asynccontextmanager
 async def private_ray(ranks: int) -> AsyncIterator[None]:
     with quiet_ray.private_folder() as folder:
@@ -53,23 +57,27 @@ async def watch_own_node() -> NoReturn:
             writer.close()
         except ConnectionRefusedError:
             cause = "this host's Ray node has died, so the server must be restarted"
-            log.error(cause)  # Now, since with its head gone too, Ray may end this process during clean-up.
-            raise StartupError(cause) from None
+            log.error(cause)  # Now, since open requests are drained first.
+            raise RayNodeDied(cause) from None
         except OSError as error:
             log.debug("cannot check Ray's node", cause=str(error))
 
 
 @asynccontextmanager
 async def _connected(connect: Callable[[], None]) -> AsyncIterator[None]:
-    loop = asyncio.get_running_loop()
+    loop, can_disconnect = asyncio.get_running_loop(), True
     # The kernel kills Ray's processes when the *thread* that started them ends, so this one stays.
     with ThreadPoolExecutor(1, "ray") as thread:
         try:
             await loop.run_in_executor(thread, connect)
             _take_back_output()
             yield
+        except RayNodeDied:
+            can_disconnect = False
+            raise
         finally:
-            await loop.run_in_executor(thread, _stop)
+            if can_disconnect:
+                await loop.run_in_executor(thread, _stop)
 
 
 def _start(folder: Path, ranks: int) -> None:

@@ -14,6 +14,7 @@ from moray_coordinator.cluster.rank_actor import RankActor
 # Long enough for Ray to free what the replica held before a restart.
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.05
+_RELEASE_SECONDS = 3  # With Ray's head dead, its calls never return.
 
 
 class Reservation:
@@ -48,7 +49,9 @@ class Reservation:
     async def release(self) -> None:
         releasing = self._run(self._release)
         self._thread.shutdown(wait=False)
-        await asyncio.shield(releasing)
+        await asyncio.wait([releasing], timeout=_RELEASE_SECONDS)  # It goes on if this wait ends first.
+        if releasing.done():
+            releasing.result()
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
