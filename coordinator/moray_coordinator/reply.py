@@ -1,6 +1,7 @@
 """The stream of chunks that every front end reads."""
 
 import time
+from collections.abc import Callable
 from io import StringIO
 from types import TracebackType
 
@@ -40,6 +41,7 @@ class Reply:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._pool.release(self._generation)
+        self._generation.listener = None  # It refers to this reply, and a cycle would wait for the collector.
         about = {"request_id": self.request.request_id, "tokens": self.completion_tokens}
         if isinstance(error, RequestError):
             log.warning("request failed", **about, cause=str(error))
@@ -48,15 +50,24 @@ class Reply:
             if not self._finish_reason:
                 self._metrics.successes["abort"] += 1
 
-    def pace_for_grpc(self) -> None:
-        """Says that each chunk will be a gRPC message, which the pacer has to space out."""
+    def pace_for_grpc(self, listener: Callable[[], None] | None = None) -> None:
+        """Says that each chunk will be a gRPC message, which the pacer has to space out.
+
+        A `listener` is called whenever it is time for `take_chunk`. The reply can then not be iterated.
+        """
         self._generation.streams_over_grpc = True
+        self._generation.listener = listener
 
     def abort(self) -> None:
         """Ends the reply from outside. Its reader gets the tokens so far, and that finish reason."""
         if self._generation.ending is None:
             self._pool.release(self._generation)
             self._generation.end("abort")
+
+    @property
+    def has_ended(self) -> bool:
+        """No more tokens will come, though some may be unread."""
+        return self._generation.ending is not None
 
     @property
     def reasoning_tokens(self) -> int:
@@ -73,12 +84,18 @@ class Reply:
     async def __anext__(self) -> Chunk:
         if self._finish_reason:
             raise StopAsyncIteration
-        generation, read = self._generation, self.completion_tokens
-        await generation.wait_for_news()
-        while len(generation.tokens) == read and generation.ending is None:
-            await generation.wait_for_news()
+        while True:
+            await self._generation.wait_for_news()
+            if chunk := self.take_chunk():
+                self.count_as_sent(chunk)
+                return chunk
 
+    def take_chunk(self) -> Chunk | None:
+        """What is new, if anything is."""
+        generation, read = self._generation, self.completion_tokens
         tokens, ending = generation.tokens[read:].tolist(), generation.ending
+        if self._finish_reason or not (tokens or ending):
+            return None
         if isinstance(ending, RequestError):
             if not tokens:
                 raise ending
@@ -91,8 +108,12 @@ class Reply:
             generation.logprobs.clear()
         if not read:
             chunk.prompt_logprobs = generation.prompt_logprobs
-        self._measure(len(chunk.token_ids), is_first=not read)
         return chunk
+
+    def count_as_sent(self, chunk: Chunk) -> None:
+        """Puts the chunk that was taken last into the metrics."""
+        tokens = len(chunk.token_ids)
+        self._measure(tokens, tokens == self.completion_tokens)
 
     def _measure(self, tokens: int, is_first: bool) -> None:
         metrics, now = self._metrics, time.monotonic()

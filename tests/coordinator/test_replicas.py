@@ -1,5 +1,7 @@
 import asyncio
 import functools
+import selectors
+from contextlib import closing
 
 import pytest
 
@@ -8,37 +10,51 @@ from moray_coordinator.replicas.watchdog import Watchdog
 from moray_protos.replica_pb2 import Heartbeat
 
 
-def hold_times(streams, steps, step_seconds):
-    """For each wake, how long it was held, on a clock that only reading it advances."""
-    now, held, waiting = 0.0, [], set()
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    """Its clock moves only when it would sleep, and by a microsecond a turn."""
 
-    def clock():
-        nonlocal now
-        now += 0.00005
-        return now
+    def __init__(self):
+        self.now = 0.0
+        selector = selectors.DefaultSelector()
+        selector.select = self._sleep
+        super().__init__(selector)
+
+    def time(self):
+        return self.now
+
+    def _sleep(self, seconds):
+        self.now += seconds + 1e-6
+        return []
+
+
+def hold_times(streams, steps, step_seconds, wake_seconds=0.00005):
+    """For each wake, how long it was held. The replica falls silent after its last step."""
+    loop, held, waiting = SimulatedLoop(), [], set()
 
     def wake(stream, since):
         waiting.remove(stream)
-        held.append(now - since)
+        held.append(loop.now - since)
+        loop.now += wake_seconds
 
     async def run():
-        nonlocal now
-        pacer = Pacer(clock)
+        pacer = Pacer(loop.time)
         for step in range(1, steps + 1):
-            while waiting and now < step * step_seconds:
-                await asyncio.sleep(0)
-            now = max(now, step * step_seconds)
+            await asyncio.sleep(step * step_seconds - loop.now)
             for stream in set(range(streams)) - waiting:
                 waiting.add(stream)
-                pacer.schedule(functools.partial(wake, stream, now))
+                pacer.schedule(functools.partial(wake, stream, loop.now), writes_grpc=True)
+        await asyncio.sleep(1)
 
-    asyncio.run(run())
+    with closing(loop):
+        loop.run_until_complete(run())
+    assert not waiting
     return held
 
 
-def test_a_lone_stream_is_woken_for_every_token_at_once():
-    held = hold_times(streams=1, steps=101, step_seconds=0.001)
-    assert len(held) >= 100
+@pytest.mark.parametrize(("streams", "step_seconds"), [(1, 0.001), (16, 0.005)])
+def test_a_few_streams_are_woken_for_every_token_at_once(streams, step_seconds):
+    held = hold_times(streams, 100, step_seconds)
+    assert len(held) == streams * 100
     assert max(held) < 0.001
 
 
@@ -46,6 +62,12 @@ def test_many_streams_get_several_tokens_a_wake_and_none_waits_50_ms():
     held = hold_times(streams=512, steps=20, step_seconds=0.01)
     assert 512 * 3 < len(held) < 512 * 20 / 3
     assert max(held) < 0.05
+
+
+@pytest.mark.parametrize("step_seconds", [0.002, 0.007, 0.013, 0.019, 0.024, 0.033, 0.039, 0.1])
+@pytest.mark.parametrize("streams", [100, 512])
+def test_no_length_of_step_makes_a_stream_wait_50_ms(streams, step_seconds):
+    assert max(hold_times(streams, 30, step_seconds)) < 0.05
 
 
 @pytest.mark.parametrize(

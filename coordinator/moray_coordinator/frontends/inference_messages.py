@@ -76,7 +76,9 @@ def _tool(index: int, tool: pb.Tool) -> dict[str, Any]:
 
 
 def response_from(index: int, chunk: Chunk, reply: Reply) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids)
+    response = pb.GenerateResponse()  # Keyword arguments are slower.
+    response.text = chunk.text
+    response.token_ids.extend(chunk.token_ids)
     if index:
         response.index = index
     if chunk.reasoning:

@@ -11,6 +11,7 @@ from moray_coordinator import __version__
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
 from moray_coordinator.frontends.inference_messages import prompt_from, request_from, response_from
+from moray_coordinator.frontends.stream_writer import StreamWriter
 from moray_protos import inference_pb2 as pb
 
 _STATUS_CODES = {
@@ -51,10 +52,7 @@ class InferenceService:
     async def GenerateStream(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
         request = await self._coordinator.validate(request_from(message))
         with self._coordinator.replies_to(request) as replies:
-            for reply in replies.all:
-                reply.pace_for_grpc()
-            async for index, chunk in replies.chunks():
-                await context.write(response_from(index, chunk, replies.all[index]))
+            await StreamWriter(replies.all, response_from, context.write).run()
 
     @errors_as_status
     async def Tokenize(self, message: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from array import array
+from collections.abc import Callable
 
 from moray_coordinator.errors import RequestError
 from moray_coordinator.replicas.pacer import Pacer
@@ -24,6 +25,7 @@ class Generation:
         self.cached_tokens = 0
         self.ending: FinishReason | RequestError | None = None
         self.streams_over_grpc = False
+        self.listener: Callable[[], None] | None = None  # For a reader that is not a task.
         self._pacer = pacer
         self._reader: asyncio.Future[None] | None = None
         self._wake_scheduled = False
@@ -37,7 +39,7 @@ class Generation:
             self._wake()
         else:
             self._wake_scheduled = True
-            self._pacer.schedule(self._wake, self.streams_over_grpc)
+            self._pacer.schedule(self._take_turn, self.streams_over_grpc)
 
     def end(self, ending: FinishReason | RequestError) -> None:
         self.ending = ending
@@ -49,8 +51,16 @@ class Generation:
             await self._reader
         self._has_news = False
 
-    def _wake(self) -> None:
+    def _take_turn(self) -> None:
         self._wake_scheduled = False
+        if self.listener:
+            self.listener()
+        else:
+            self._wake()
+
+    def _wake(self) -> None:
         self._has_news = True
-        if self._reader is not None and not self._reader.done():
+        if self.listener:  # Not at once: the rest of the replica's update may hold this reply's end.
+            asyncio.get_running_loop().call_soon(self.listener)
+        elif self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
