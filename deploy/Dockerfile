@@ -1,6 +1,6 @@
 # One image for the head and the workers. Build it in the repository's root:
 #   docker build -f deploy/Dockerfile -t moray:cuda .
-# The base keeps nvcc, since FlashInfer compiles its own modules at the first start.
+# The base keeps nvcc, which every start needs to find or compile the kernels.
 ARG BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${BASE}
 

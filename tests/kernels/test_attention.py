@@ -85,7 +85,7 @@ def test_prefill_and_decode_mixed(portable, shape, fp8):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ["nemotron", "gpt-oss"])
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
-@pytest.mark.parametrize("rows", [1, 3, 210])
+@pytest.mark.parametrize("rows", [1, 3, 24, 210])
 def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
     operations, oracle = (
         kernels(portable=portable, fp8_kv_cache=fp8),
@@ -103,6 +103,60 @@ def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
     caches = cache, {name: tensor.clone() for name, tensor in cache.items()}
     batch = Batch.from_rows(list(enumerate(positions, 1)), [], table)
     assert_steps_match(operations, oracle, random_layer(shape), caches, [batch])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["falcon", "gpt-oss", "gpt-oss-window"])
+def test_prefill_with_more_work_than_blocks(portable, shape):
+    operations, oracle = kernels(portable=portable), reference(dtype=torch.bfloat16)
+    shape, table = SHAPES[shape], shuffled_page_table(24, 2600)
+    caches = [
+        poisoned_cache(shape, backend, 25 if shape.window else table.numel())
+        for backend in (operations, oracle)
+    ]
+    short_rows = [(slot, 0, slot) for slot in range(2, 25)]
+    steps = [
+        ([], [*short_rows[:9], (1, 0, 1501), *short_rows[9:]]),
+        ([(slot, slot) for slot in range(3, 25)], [(1, 1501, 1099), (2, 2, 200)]),
+    ]
+    assert_steps_match(
+        operations, oracle, random_layer(shape), caches, [Batch.from_rows(*step, table) for step in steps]
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [0.05, 2, -2], ids=["creeping", "soaring", "plunging"])
+def test_scores_that_change_by_orders_of_magnitude(portable, step):
+    layer = Attention(AttentionShape(heads=2, kv_heads=1, head_size=64, scale=1))
+    table, (q, k, v) = shuffled_page_table(1, 700), (normal(700, 64 * heads) / 4 for heads in (2, 1, 1))
+    q[:, 0], k[:, 0] = 1, step * torch.arange(700, device=GPU)
+    batch = Batch.from_rows([], [(1, 0, 700)], table)
+    actual, expected = (
+        backend.attention(q, k, v, layer, poisoned_cache(layer.shape, backend, table.numel()), batch)
+        for backend in (kernels(portable=portable), reference(dtype=torch.bfloat16))
+    )
+    assert_close(actual, expected, 2**-5)
+
+
+@pytest.mark.gpu
+def test_decode_steps_back_to_back_see_each_other(portable):
+    """In a graph, each step starts before the last has ended, and fetches old pages early."""
+    operations, layer = kernels(portable=portable), random_layer(FALCON_ATTENTION)
+    table, steps = shuffled_page_table(1, 600), range(500, 540)
+    cache = poisoned_cache(layer.shape, operations, table.numel())
+    q, k, v = (normal(540, 128 * heads) for heads in (12, 2, 2))
+    whole = Batch.from_rows([], [(1, 0, 540)], table)
+    oracle_cache = poisoned_cache(layer.shape, operations, table.numel())
+    expected = reference(dtype=torch.bfloat16).attention(q, k, v, layer, oracle_cache, whole)
+    operations.attention(q[:500], k[:500], v[:500], layer, cache, Batch.from_rows([], [(1, 0, 500)], table))
+    batches, out = [Batch.from_rows([(1, step)], [], table) for step in steps], torch.empty_like(q)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for step, batch in zip(steps, batches, strict=True):
+            operations.attention(
+                q[step, None], k[step, None], v[step, None], layer, cache, batch, out[step, None]
+            )
+    graph.replay()
+    assert_close(out[500:], expected[500:], 2**-5)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
-"""Launches attention: the cache write, then decode rows, then prefill rows."""
+"""Launches attention: decode rows in one kernel, then prefill rows."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,14 +9,24 @@ from torch import Tensor
 from moray_kernels.batch import Batch
 from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache
 from moray_kernels.cuda.card import Card
-from moray_kernels.cuda.prefill_attention import PrefillAttention
-from moray_kernels.options import KernelError, KernelOptions
+from moray_kernels.options import KernelError
 from moray_kernels.parameters import Attention
 
 _RESIDENT_BLOCKS = 3  # on a multiprocessor; sequences are split until the card is about full
 _MOST_SPLITS = 32
+_LARGEST_CLUSTER = 16
 _LONGEST_SPLIT = 512  # pages, as in decode.cu
 _SHORTEST_SPLIT = 8
+_COUNTERS = 1 << 16
+
+
+class Splits(NamedTuple):
+    """How a decode row's pages are shared among blocks."""
+
+    cluster_blocks: int
+    wanted_clusters: int
+    most_clusters: int
+    """What a very long sequence can get."""
 
 
 def check_shape(shape: AttentionShape) -> None:
@@ -29,38 +40,77 @@ def _locations(shape: AttentionShape, cache: Cache, batch: Batch) -> tuple[Tenso
     return cache["keys"], cache["values"], shape.window or 0, batch.page_table, batch.slots, batch.positions
 
 
+def _rotation(layer: Attention) -> tuple[Tensor | None, float]:
+    return (layer.rope.frequencies, float(layer.rope.magnitude)) if layer.rope else (None, 1.0)
+
+
 class AttentionKernels:
-    def __init__(self, card: Card, options: KernelOptions) -> None:
+    def __init__(self, card: Card) -> None:
         self._card = card
-        self.prefill = PrefillAttention(card, options)
+        # Blocks count on these, and every launch leaves them at zero.
+        self._counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=card.device)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, out: Tensor
     ) -> None:
-        shape, rope = layer.shape, layer.rope
-        # A prefill row must see its ring before the ring moves on, so those tokens are stored later.
-        stored = batch.decode_rows if shape.window else len(q)
-        turning = (rope.frequencies, float(rope.magnitude)) if rope else (None, 1.0)
-        self._card.run("append", q, k, v, *_locations(shape, cache, batch), stored, *turning)
         if batch.decode_rows:
-            self.decode(q, layer, cache, batch, out)
+            self.decode(q, layer, cache, batch, out, k, v)
         if batch.prefill_rows:
-            self.prefill.attend(q, k, v, layer, cache, batch, out)
+            self.prefill(q, k, v, layer, cache, batch, out)
 
-    def decode(self, q: Tensor, layer: Attention, cache: Cache, batch: Batch, out: Tensor) -> None:
+    def decode(
+        self,
+        q: Tensor,
+        layer: Attention,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+    ) -> None:
+        """Without `k` and `v`, it attends to the cache as it is, and applies no RoPE."""
         shape, rows = layer.shape, batch.decode_rows
-        wanted, most = self._splits(shape, rows, batch.page_table.shape[1])
-        floats = rows * shape.heads * most * (shape.head_size + 2)
-        workspace = q.new_empty(floats, dtype=torch.float32) if most > 1 else None
+        splits = self._splits(shape, rows, batch.page_table.shape[1])
+        floats = rows * shape.heads * splits.most_clusters * (shape.head_size + 2)
+        workspace = q.new_empty(floats, dtype=torch.float32) if splits.most_clusters > 1 else None
         self._card.run(
             "decode_attention",
-            *(q, out, *_locations(shape, cache, batch), rows, layer.sinks, float(shape.scale)),
-            *(wanted, most, workspace),
+            *(q, k, v, out, *_locations(shape, cache, batch), rows),
+            *((None, 1.0) if k is None else _rotation(layer)),
+            *(layer.sinks, float(shape.scale), *splits, workspace, self._counters),
         )
 
-    def _splits(self, shape: AttentionShape, rows: int, most_pages: int) -> tuple[int, int]:
-        """How many blocks a sequence usually gets, and how many a very long one can."""
+    def prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, out: Tensor
+    ) -> None:
+        shape, pages = layer.shape, (cache["keys"], cache["values"])
+        if len(q) != len(k):
+            raise KernelError(f"q has {len(q)} tokens, but k has {len(k)}")
+        turns = q.new_empty((len(q), shape.head_size), dtype=torch.float32) if layer.rope else None
+        self._card.run(
+            "append", k, v, *_locations(shape, cache, batch), batch.decode_rows, *_rotation(layer), turns
+        )
+        tables = shape.window or 0, batch.page_table, batch.prefill_table
+        if shape.window:
+            a_row = math.ceil(shape.window / PAGE_TOKENS) + 1  # as in cache.cuh
+            count = len(q) // PAGE_TOKENS + len(batch.prefill_rows) * a_row
+            size = (count, shape.kv_heads, PAGE_TOKENS, shape.head_size)
+            rings, pages = pages, (q.new_empty(size), q.new_empty(size))
+            self._card.run("unroll_rings", k, v, *rings, *tables, *pages)
+        self._card.run(
+            "prefill_attention",
+            *(q, out, *pages, *tables, turns, layer.sinks, float(shape.scale)),
+            *(self._counters, self._card.multiprocessors),
+        )
+
+    def _splits(self, shape: AttentionShape, rows: int, most_pages: int) -> Splits:
         pages = math.ceil(shape.window / PAGE_TOKENS) if shape.window else most_pages
         wanted = max(1, _RESIDENT_BLOCKS * self._card.multiprocessors // (rows * shape.kv_heads))
         wanted = min(wanted, _MOST_SPLITS, math.ceil(pages / _SHORTEST_SPLIT))
-        return wanted, max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
+        blocks = min(_LARGEST_CLUSTER, 1 << wanted.bit_length() - 1) if self._card.is_hopper else 1
+        if blocks > 2 and 2 * rows * shape.kv_heads * blocks > 5 * self._card.multiprocessors:
+            blocks = wanted = blocks // 2  # large clusters cannot fill every corner of the card
+        most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
+        if rows * shape.heads * blocks > _COUNTERS:
+            return Splits(blocks, 1, 1)
+        return Splits(blocks, wanted // blocks, most // blocks)

@@ -1,7 +1,6 @@
 """`Operations` on Moray's CUDA kernels."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import torch
@@ -32,8 +31,7 @@ class CudaOperations(Operations):
             )
         super().__init__(options, device)
         self.card = Card(device, options.portable)
-        self.attention_kernels = AttentionKernels(self.card, options)
-        self._attention_shapes: list[AttentionShape] = []
+        self.attention_kernels = AttentionKernels(self.card)
 
     # Made on first use, since a tuner needs the compiled kernels, and start() reports on compiling them.
     @cached_property
@@ -55,28 +53,23 @@ class CudaOperations(Operations):
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         distinct = list(dict.fromkeys(shapes))
-        self._attention_shapes = [shape for shape in distinct if isinstance(shape, AttentionShape)]
         mamba_shapes = [shape for shape in distinct if isinstance(shape, MambaShape)]
-        for shape in self._attention_shapes:
-            check_shape(shape)
+        for shape in distinct:
+            if isinstance(shape, AttentionShape):
+                check_shape(shape)
         for mamba_shape in mamba_shapes:
             updates_for(mamba_shape, self.options, self.card.is_hopper)
         build.find_nvcc()
-        with ThreadPoolExecutor() as pool:
-            compiling = pool.map(self.attention_kernels.prefill.compile, self._attention_shapes)
-            build.build_all(self.card.architecture, progress)
-            progress("compiling FlashInfer's attention")
-            list(compiling)
+        build.build_all(self.card.architecture, progress)
         for mamba_shape in mamba_shapes:
             progress("timing the SSU algorithms")
             self.mamba_kernels.choose(mamba_shape)
 
     def choices(self) -> dict[str, str]:
-        backends = sorted({self.attention_kernels.prefill.backend(shape) for shape in self._attention_shapes})
         choices = {
             "architecture": self.card.architecture,
             "products": "marlin on " + ("wgmma" if self.card.is_hopper else "mma.sync"),
-            "attention": f"moray for decode, flashinfer {' and '.join(backends)} for prefill",
+            "attention": "moray",
         }
         if self.mamba_kernels.updates:
             choices |= {

@@ -25,6 +25,12 @@ struct KvCache {
   }
 };
 
+// For prefill, a window layer's rows are unrolled into runs of pages. Each row is given room for its own tokens
+// and a window, so where it starts does not depend on the other rows' lengths.
+__host__ __device__ constexpr int first_unrolled_page(int first_token, int row, int window) {
+  return first_token / kPageTokens + row * (ceil_div(window, kPageTokens) + 1);
+}
+
 template <typename Body>
 void with_kv_type(const Tensor& keys, Body body) {
   holds<fp8>(keys) ? body(fp8{}) : body(bf16{});
@@ -80,9 +86,14 @@ struct Stored<fp8> {
     return {{__nv_fp8x4_e4m3(wide.quad(0)).__x, __nv_fp8x4_e4m3(wide.quad(1)).__x}};  // saturating
   }
   MORAY_INLINE uint4 activations() const {
-    return Octet::from<__half>(
-               {widen_fp8(bits.x, false), widen_fp8(bits.x, true), widen_fp8(bits.y, false), widen_fp8(bits.y, true)})
-        .packed();
+    return {widen(bits.x, false), widen(bits.x, true), widen(bits.y, false), widen(bits.y, true)};
+  }
+
+  // Put in bfloat16's exponent and mantissa, the seven bits are worth 2^-120 of their value.
+  static MORAY_INLINE uint32_t widen(uint32_t word, bool high) {
+    uint32_t extended;  // a selector of 8 or more repeats the byte's sign
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(high ? 0xB3A2 : 0x9180));
+    return bits_as<uint32_t>(__hmul2(bits_as<bf16x2>(extended << 4 & 0x87F087F0), __float2bfloat162_rn(0x1p120f)));
   }
 };
 

@@ -1,0 +1,160 @@
+// A warp's part in decode attention. The query heads of one KV head are the 16 rows of a tensor-core product, and
+// the warp takes a page at a time. Any order of a head's elements gives the same sums, so each lane takes those
+// that it can read 16 bytes at a time from the warp's ring in shared memory.
+#pragma once
+
+#include "cache.cuh"
+
+namespace moray {
+
+constexpr int kHeadsAtOnce = 16;
+constexpr float kSlack = 6;  // a score may exceed the reference by this power of two before rescaling
+
+// Always safe, whoever is writing: L2 is where writes land. Only Hopper starts early enough to gain by it.
+MORAY_INLINE void prefetch_to_l2(const void* source, int bytes) {
+#ifdef MORAY_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+#endif
+}
+
+// One warp's running softmax over its pages. Lane 4g+t holds the totals of heads g and g+8.
+template <typename Kv, int D>
+struct Attender {
+  static constexpr bool kFp8 = sizeof(Kv) == 1;
+  using Operand = std::conditional_t<kFp8, __half, bf16>;  // E4M3 widens to float16 in one instruction
+  static constexpr int kPieceElements = 16 / sizeof(Kv);
+  static constexpr int kKeyPieces = D / 4 / kPieceElements;
+  static constexpr int kValueWords = D / 8 * sizeof(Kv) / 4;
+  static constexpr int kValueRun = D / 8 < kPieceElements ? D / 8 : kPieceElements;
+
+  static constexpr int kValuePieceWords = kValueWords < 4 ? kValueWords : 4,
+                       kValuePieces = kValueWords / kValuePieceWords;
+  static constexpr int kRingPages = D * sizeof(Kv) == 256 ? 2 : 3;
+  static constexpr int kRowBytes = D * sizeof(Kv), kPageBytes = 2 * kPageTokens * kRowBytes;
+
+  int g, t;
+  uint32_t queries[D / 16][4];
+  float outputs[D / 8][4] = {};
+  float largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
+
+  // The element of a head that column `column` of outputs[tile] stands for.
+  static MORAY_INLINE int element_of(int tile, int column) {
+    return (tile / kValueRun * 8 + column) * kValueRun + tile % kValueRun;
+  }
+
+  MORAY_INLINE void load_queries(const bf16* first_head, int stride, int heads) {
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) {
+      const int half = i % 2, k = i / 2 * 2, head = g + 8 * half;
+      const int element = (4 * k / kPieceElements * 4 + t) * kPieceElements + 4 * k % kPieceElements;
+      uint4 octet = head < heads ? load_as<uint4>(first_head + head * stride + element) : uint4{};
+      if constexpr (kFp8) octet = Octet::from(octet).packed<__half>();
+      queries[k][half] = octet.x, queries[k][2 + half] = octet.y;
+      queries[k + 1][half] = octet.z, queries[k + 1][2 + half] = octet.w;
+    }
+  }
+
+  // A page in the ring is keys, then values, each swizzled for the way in which it is read.
+  static MORAY_INLINE int key_offset(int token, int piece) {
+    return token * kRowBytes + (kRowBytes < 128 ? piece : piece ^ token % 2 * 4) * 16;
+  }
+  static MORAY_INLINE int value_offset(int token, int piece) {
+    return kPageBytes / 2 + token * kRowBytes + (kRowBytes < 128 ? piece : piece ^ (token & 6)) * 16;
+  }
+
+  // Values past the end become zeros: they may be NaN, which a weight of zero would not remove.
+  MORAY_INLINE void request(uint32_t place, const Kv* keys, const Kv* values, int tokens) const {
+    const int lane = 4 * g + t, piece = lane % (kRowBytes / 16);
+#pragma unroll
+    for (int first = 0; first < kPageTokens; first += 512 / kRowBytes) {
+      const int token = first + lane / (kRowBytes / 16), element = first * D + lane * kPieceElements;
+      copy_async(place + key_offset(token, piece), keys + element);
+      copy_async(place + value_offset(token, piece), values + element, token < tokens);
+    }
+  }
+
+  // Puts a token's key and value into a page that has landed.
+  MORAY_INLINE void insert(uint8_t* page, int token, const Kv (&key_and_value)[2][D]) const {
+    const int lane = 4 * g + t, is_value = lane / 16, piece = lane % 16;
+    if (piece < kRowBytes / 16) {
+      store_as(page + (is_value ? value_offset(token, piece) : key_offset(token, piece)),
+               load_as<uint4>(key_and_value[is_value] + piece * kPieceElements));
+    }
+    __syncwarp();
+  }
+
+  MORAY_INLINE void score(float (&scores)[2][4], uint32_t place) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyPieces; ++i) {
+      const int half = i % 2, piece = i / 2;
+      uint32_t words[4];
+      load_shared(words, place + key_offset(g + 8 * half, 4 * piece + t));
+#pragma unroll
+      for (int k = 0; k < kPieceElements / 4; ++k) {
+        const uint32_t (&query)[4] = queries[piece * kPieceElements / 4 + k];
+        if constexpr (kFp8) {
+          mma<Operand>(scores[half], query, widen_fp8(words[k], false), widen_fp8(words[k], true));
+        } else {
+          mma<Operand>(scores[half], query, words[2 * k], words[2 * k + 1]);
+        }
+      }
+    }
+  }
+
+  MORAY_INLINE void weigh(uint32_t (&weights)[4], float (&scores)[2][4], float log2_scale, int tokens) {
+    float peak[2] = {largest[0], largest[1]};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = i / 4 * 8 + 2 * t + i % 2 < tokens ? score * log2_scale : -INFINITY;
+      peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], score);
+    }
+    // Rescaling the outputs is the costliest step, and with some slack it is rare.
+    if (__any_sync(kAllLanes, peak[0] > largest[0] + kSlack || peak[1] > largest[1] + kSlack)) {
+#pragma unroll
+      for (int head = 0; head < 2; ++head) {
+        peak[head] = reduce_lanes<4>(peak[head], Max{});
+        const float shrink = exp2_fast(largest[head] - peak[head]);
+        largest[head] = peak[head];
+        total[head] *= shrink;
+#pragma unroll
+        for (int i = 0; i < D / 4; ++i) outputs[i / 2][2 * head + i % 2] *= shrink;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int head = i % 2;
+      const float even = exp2_fast(scores[i / 2][2 * head] - largest[head]),
+                  odd = exp2_fast(scores[i / 2][2 * head + 1] - largest[head]);
+      total[head] += even + odd;
+      weights[i] = pack<Operand>(even, odd);
+    }
+  }
+
+  // The B operand pairs two tokens in a register, so neighbouring tokens' elements are interleaved first.
+  MORAY_INLINE void accumulate(const uint32_t (&weights)[4], uint32_t place) {
+    uint32_t values[4][kValuePieces][kValuePieceWords];  // of tokens 2t, 2t+1, 2t+8 and 2t+9
+#pragma unroll
+    for (int i = 0; i < 4 * kValuePieces; ++i) {
+      const int token = 2 * t + i % 2 + i / 2 % 2 * 8, byte = (i / 4 * 8 + g) * 4 * kValuePieceWords;
+      load_shared(values[i % 4][i / 4], place + value_offset(token, byte / 16) + byte % 16);
+    }
+#pragma unroll
+    for (int tile = 0; tile < D / 8; ++tile) {
+      uint32_t b[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int w = tile * sizeof(Kv) / 4;
+        const uint32_t even = values[2 * i][w / 4][w % 4], odd = values[2 * i + 1][w / 4][w % 4];
+        if constexpr (kFp8) {
+          b[i] = widen_fp8(__byte_perm(even, odd, tile / 2 % 2 ? 0x7362 : 0x5140), tile % 2);
+        } else {
+          b[i] = __byte_perm(even, odd, tile % 2 ? 0x7632 : 0x5410);
+        }
+      }
+      mma<Operand>(outputs[tile], weights, b[0], b[1]);
+    }
+  }
+};
+
+}  // namespace moray

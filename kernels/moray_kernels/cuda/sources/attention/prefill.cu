@@ -1,0 +1,219 @@
+// Causal attention for prefill rows, by FlashAttention's method. Resident blocks draw their work from a counter,
+// and read lengths and pages on the device, so the host plans nothing.
+//
+//   4 fetching warps ──▶ [queries][queries]        ──▶ warpgroups of 64 queries each
+//                        [keys][values][keys]...        scores = Q K',  softmax,  outputs += weights V
+//
+// The softmax takes about as long as the products, on other units. The warpgroups share nothing but the rings, so
+// they drift apart, and one's softmax runs beside another's products.
+#include "prefill_fetcher.cuh"
+#include "prefill_softmax.cuh"
+
+namespace moray::prefill {
+namespace {
+
+// Without a branch, after which the compiler would keep the loop's state out of the uniform registers.
+MORAY_INLINE void arrive_if(bool wanted, Barrier barrier) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 state; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+          barrier.address),
+      "r"(int(wanted))
+      : "memory");
+}
+
+// One multiplying warp.
+template <typename Plan>
+struct Multiplier {
+  static constexpr int D = Plan::D, kKeys = Plan::kKeys;
+
+  const Arguments& p;
+  typename Plan::Memory& memory;
+  int warp, lane;
+  typename Plan::QueryRing query_ring = memory.query_ring();
+  typename Plan::KvRing ring = memory.kv_ring();
+  uint32_t queries[D / 16][4];  // left operands
+  Softmax<kKeys, D> softmax;
+
+  MORAY_INLINE int query_of(const Work& work, int half) const {
+    return work.first_query + 16 * warp + lane / 4 + 8 * half;
+  }
+
+  // An operand's layout leaves each element in the same lane as its partner in RoPE.
+  MORAY_INLINE void rotate_queries(const Work& work) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = work.first_token + p.group.divide(min(query_of(work, half), work.row_queries - 1));
+      const float2* turns = p.turns + int64_t{token} * (D / 2) + lane % 4 * 2;
+#pragma unroll
+      for (int octet = 0; octet < D / 16; ++octet) {
+        const float4 turn = load_as<float4>(turns + 8 * octet);
+        uint32_t& first = queries[octet / 2][octet % 2 * 2 + half];
+        uint32_t& second = queries[D / 32 + octet / 2][octet % 2 * 2 + half];
+        const float2 a = unpack(first), b = unpack(second);
+        first = pack(a.x * turn.x - b.x * turn.y, a.y * turn.z - b.y * turn.w);
+        second = pack(b.x * turn.x + a.x * turn.y, b.y * turn.z + a.y * turn.w);
+      }
+    }
+  }
+
+  MORAY_INLINE void load_queries(const Work& work) {
+#pragma unroll
+    for (int k = 0; k < D / 16; ++k) query_ring.tile().load(queries[k], 16 * warp, 16 * k, lane);
+    if (p.turns) rotate_queries(work);
+  }
+
+  MORAY_INLINE void start_scores(SharedMatrix<kKeys> keys) {
+    multiply_by_rows<kKeys, false>(softmax.scores, queries[0], keys, 0, 0);
+#pragma unroll
+    for (int k = 1; k < D / 16; ++k) multiply_by_rows<kKeys>(softmax.scores, queries[k], keys, 0, 16 * k);
+  }
+
+  MORAY_INLINE void start_outputs(SharedMatrix<kKeys> values) {
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) multiply_by_columns<D>(softmax.outputs, softmax.weights[k], values, 16 * k, 0);
+  }
+
+  // wgmma ends for a whole warp at once, so one lane can speak for it.
+  MORAY_INLINE void release(Barrier drained) const { arrive_if(!kHopper || elect_one(), drained); }
+
+  // The last tile's outputs and the next tile's scores, in one run on the tensor cores.
+  template <bool Outputs, bool Scores>
+  MORAY_INLINE void multiply() {
+    const auto values = ring;
+    if (Outputs) ring.wait_until_filled(), ring.advance(), pin(softmax.weights), pin(softmax.outputs);
+    const auto keys = ring;
+    if (Scores) ring.wait_until_filled(), ring.advance(), pin(queries);
+    wgmma_begin();
+    if (Outputs) start_outputs(values.tile());
+    if (Scores) start_scores(keys.tile());
+    wgmma_commit();
+    wgmma_wait();
+    if (Outputs) pin(softmax.outputs), release(values.drained());
+    if (Scores) pin(softmax.scores), release(keys.drained());
+  }
+
+  MORAY_INLINE void attend(const Work& work) {
+    const int first = work.first_query + 16 * warp, window = p.cache.window ? p.cache.window : INT_MAX;
+    const int earliest = work.key_of(p, first), latest = work.key_of(p, first + 15);
+    const int2 own{work.key_of(p, query_of(work, 0)), work.key_of(p, query_of(work, 1))};
+    softmax.reset();
+    multiply<false, true>();
+#pragma unroll 1
+    for (int key = work.first_key;; key += kKeys) {
+      softmax.mask({own.x - key, own.y - key}, earliest - key, latest - key, window, lane);
+      softmax.weigh(key == work.first_key, p.log2_scale);
+      if (key + kKeys >= work.end_key) break;
+      multiply<true, true>();
+    }
+  }
+
+  MORAY_INLINE void finish(const Work& work) {
+    float sinks[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      sinks[half] = p.sinks ? p.sinks[work.head_of(p, query_of(work, half))] : -INFINITY;
+    multiply<true, false>();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = query_of(work, half);
+      softmax.store(half, work.locate<D>(p, p.out, query), query < work.row_queries, sinks[half], lane);
+    }
+  }
+
+  MORAY_INLINE void run() {
+    for (;; query_ring.advance()) {
+      query_ring.wait_until_filled();
+      const Work work = memory.work[query_ring.index].in_uniform_registers();
+      if (!work.exists()) break;
+      load_queries(work);
+      query_ring.drained().arrive();
+      attend(work);
+      finish(work);
+    }
+  }
+};
+
+template <typename Plan>
+__global__ void __launch_bounds__(Plan::kThreads, 1) attend_rows_kernel(const __grid_constant__ Arguments p) {
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t bytes[];  // the swizzle works on addresses
+  auto& memory = *reinterpret_cast<typename Plan::Memory*>(bytes);
+  const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
+  memory.kv_ring().prepare(kWarpgroupThreads, (kHopper ? 4 : kWarpgroupThreads) * Plan::kWarpgroups);
+  memory.query_ring().prepare(kWarpgroupThreads + 1, kWarpgroupThreads * Plan::kWarpgroups);
+  __syncthreads();
+  begin_long_kernel();
+
+  // FP8 passes through the fetchers' registers. All that they do not need go to the multipliers.
+  constexpr int kFetching = Plan::kWarpgroups > 2 ? 32 : sizeof(typename Plan::Kv) == 1 ? 104 : 56;
+  constexpr int kAtStart = 65536 / Plan::kThreads / 8 * 8;
+  constexpr int kMultiplying = (kAtStart + (kAtStart - kFetching) / Plan::kWarpgroups) / 8 * 8;
+  if (warp < kWarpgroupThreads / 32) {
+    keep_only_registers<kFetching>();
+    Fetcher<Plan>{p, memory, warp, lane}.run();
+  } else {
+    claim_registers<kMultiplying>();
+    Multiplier<Plan>{p, memory, warp - kWarpgroupThreads / 32, lane}.run();
+  }
+}
+
+template <typename Plan>
+void run(const Arguments& arguments, int blocks) {
+  launch(attend_rows_kernel<Plan>, blocks, Plan::kThreads, sizeof(typename Plan::Memory), arguments);
+}
+
+Arguments describe(Tensor q, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
+                   MaybeTensor turns, MaybeTensor sinks, double scale, Tensor counters) {
+  KvCache cache = describe_cache(keys, values, 0, page_table);
+  cache.window = window;
+  const int tokens = q.size(0), heads = q.size(1) / cache.head_size;
+  MORAY_REQUIRE(heads > 0 && heads % cache.kv_heads == 0) << "q does not match the cache";
+  MORAY_REQUIRE(scale > 0) << "the scale must be positive";
+  MORAY_REQUIRE(!window || (holds<bf16>(keys) && keys.size(0) >= first_unrolled_page(tokens, prefill.size(0), window)))
+      << "a window layer needs its rings unrolled";
+  return {matrix<const bf16>(q, "q", tokens, heads * cache.head_size),
+          matrix<bf16>(out, "out", tokens, heads * cache.head_size),
+          cache,
+          prefill_rows(prefill),
+          int(prefill.size(0)),
+          heads / cache.kv_heads,
+          cache.kv_heads,
+          reinterpret_cast<const float2*>(flat<const float>(turns, "turns", int64_t{tokens} * cache.head_size, 16)),
+          flat<const float>(sinks, "sinks", heads),
+          float(scale) * kLog2e,
+          reinterpret_cast<unsigned*>(flat<int>(counters, "counters", 2))};
+}
+
+// The largest tiles that the multipliers' registers hold. Heads of 64 have half the products to hide a softmax
+// behind, so they get a third warpgroup. Two tiles of 80 keys cover a window of 128.
+template <typename Kv, int D>
+void choose_and_run(const Arguments& arguments, int blocks) {
+  if constexpr (!kHopper || std::is_same_v<Kv, fp8>) {
+    run<Plan<Kv, D, 2, 64>>(arguments, blocks);
+  } else if constexpr (D == 128) {
+    run<Plan<Kv, D, 2, 128>>(arguments, blocks);
+  } else if (arguments.cache.window) {
+    run<Plan<Kv, D, 3, 80>>(arguments, blocks);
+  } else {
+    run<Plan<Kv, D, 3, 112>>(arguments, blocks);
+  }
+}
+
+}  // namespace
+}  // namespace moray::prefill
+
+namespace moray {
+
+// For the rows of the table `prefill`. A window layer passes what unroll_rings() made as its keys and values.
+void prefill_attention(Tensor q, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
+                       MaybeTensor turns, MaybeTensor sinks, double scale, Tensor counters, int blocks) {
+  const auto arguments =
+      prefill::describe(q, out, keys, values, window, page_table, prefill, turns, sinks, scale, counters);
+  with_constant<64, 128>(arguments.cache.head_size, "head size", [&](auto size) {
+    with_kv_type(keys,
+                 [&](auto type) { prefill::choose_and_run<decltype(type), decltype(size)::value>(arguments, blocks); });
+  });
+}
+
+}  // namespace moray
+
+MORAY_EXPORT(prefill_attention);

@@ -1,0 +1,153 @@
+// The warpgroup that draws a block's work, and brings its queries, keys and values into shared memory.
+#pragma once
+
+#include "prefill_work.cuh"
+
+namespace moray::prefill {
+
+template <typename Plan>
+struct Fetcher {
+  using Kv = typename Plan::Kv;
+  static constexpr int D = Plan::D, kPieces = D / 8;  // a piece is eight elements
+  // A warp takes every fourth page of a tile, 32 pieces at a time.
+  static constexpr int kTilePages = Plan::kKeys / kPageTokens, kPages = ceil_div(kTilePages, 4);
+  static constexpr int kPassTokens = 32 / kPieces, kPasses = kPageTokens / kPassTokens;
+
+  const Arguments& p;
+  typename Plan::Memory& memory;
+  int warp, lane;
+  typename Plan::QueryRing queries = memory.query_ring();
+  typename Plan::KvRing ring = memory.kv_ring();
+
+  // What a lane fetches of one tile.
+  struct Share {
+    int64_t offsets[kPages];
+    int keys_left;  // from the lane's first
+
+    // Later places become zeros: they may hold NaN, which a weight of zero would not remove.
+    MORAY_INLINE bool is_written(int page, int pass) const {
+      return 4 * page * kPageTokens + pass * kPassTokens < keys_left;
+    }
+    MORAY_INLINE const Kv* source(const void* cache, int page, int pass) const {
+      return static_cast<const Kv*>(cache) + offsets[page] + pass * kPassTokens * D;
+    }
+  };
+
+  MORAY_INLINE bool has_page(int page) const { return 4 * page + 3 < kTilePages || 4 * page + warp < kTilePages; }
+
+  MORAY_INLINE uint32_t target(int page, int pass) const {
+    // The swizzle repeats every eight rows, which leaves most of the address a constant.
+    return ring.tile().at(pass * kPassTokens % 8 + lane / kPieces, lane % kPieces * 8) +
+           ((4 * page + warp) * kPageTokens + pass * kPassTokens / 8 * 8) * ring.tile().kRowBytes;
+  }
+
+  MORAY_INLINE Share share_of(const Work& work, int row, int first_key) const {
+    Share share;
+    share.keys_left = work.end_key - first_key - warp * kPageTokens - lane / kPieces;
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) {
+      const int index = min(first_key / kPageTokens + 4 * i + warp, (work.end_key - 1) / kPageTokens);
+      const int page = p.cache.window ? first_unrolled_page(work.first_token, row, p.cache.window) + index
+                                      : p.cache.page_table[p.rows[row].slot][index];
+      share.offsets[i] = (int64_t{page} * p.cache.kv_heads + work.kv_head) * (kPageTokens * D) + 8 * lane;
+    }
+    return share;
+  }
+
+  MORAY_INLINE void copy_tile(const void* cache, const Share& share) {
+    ring.wait_until_drained();
+#pragma unroll
+    for (int i = 0; i < kPages * kPasses; ++i) {
+      const int page = i / kPasses, pass = i % kPasses;
+      if (has_page(page)) copy_async(target(page, pass), share.source(cache, page, pass), share.is_written(page, pass));
+    }
+    ring.filled().arrive_after_copies();
+    ring.advance();
+  }
+
+  // FP8 passes through registers, to be widened.
+  using Narrow = uint2[kPages * kPasses];
+
+  MORAY_INLINE void load_tile(Narrow& narrow, const void* cache, const Share& share) const {
+#pragma unroll
+    for (int i = 0; i < kPages * kPasses; ++i) {
+      const int page = i / kPasses, pass = i % kPasses;
+      narrow[i] = has_page(page) && share.is_written(page, pass)
+                      ? __ldcg(reinterpret_cast<const uint2*>(share.source(cache, page, pass)))
+                      : uint2{};
+    }
+  }
+
+  MORAY_INLINE void widen_tile(const Narrow& narrow) {
+    ring.wait_until_drained();
+#pragma unroll
+    for (int i = 0; i < kPages * kPasses; ++i) {
+      if (!has_page(i / kPasses)) continue;
+      store_as(static_cast<uint4*>(__cvta_shared_to_generic(target(i / kPasses, i % kPasses))),
+               Stored<fp8>{narrow[i]}.activations());
+    }
+    fence_for_async_units();
+    ring.filled().arrive();
+    ring.advance();
+  }
+
+  MORAY_INLINE void fetch_keys_and_values(const Share& share) {
+    if constexpr (std::is_same_v<Kv, bf16>) {
+      copy_tile(p.cache.keys, share);
+      copy_tile(p.cache.values, share);
+    } else {
+      Narrow keys, values;
+      load_tile(keys, p.cache.keys, share);
+      load_tile(values, p.cache.values, share);
+      widen_tile(keys);
+      widen_tile(values);
+    }
+  }
+
+  // The queries' barrier also hands the work to the multiplying warps.
+  MORAY_INLINE void fetch_queries(const Work& work) {
+    queries.wait_until_drained();
+    if (threadIdx.x == 0) {
+      memory.work[queries.index] = work;
+      queries.filled().arrive();
+    }
+    if (work.exists()) {
+      const int first_row = threadIdx.x / 8, column = lane % 8 * 8;
+#pragma unroll 4
+      for (int row = 0; row < Plan::kQueries; row += kWarpgroupThreads / 8) {
+        const bf16* query = work.locate<D>(p, p.q, min(work.first_query + first_row + row, work.row_queries - 1));
+#pragma unroll
+        for (int slab = 0; slab < D; slab += kSlabColumns) {
+          copy_async(queries.tile().at(first_row, slab + column) + row * queries.tile().kRowBytes,
+                     query + slab + column);
+        }
+      }
+    }
+    queries.filled().arrive_after_copies();
+    queries.advance();
+  }
+
+  MORAY_INLINE void run() {
+    Schedule<Plan::kQueries> schedule;
+    for (int ticket = blockIdx.x, parity = 0;; parity ^= 1) {
+      const Work work = schedule.work(p, ticket);
+      fetch_queries(work);
+      if (!work.exists()) break;
+#pragma unroll 1
+      for (int key = work.first_key; key < work.end_key; key += Plan::kKeys) {
+        // Drawn late, so that no block hoards work, but with a tile's time left for the answer to come.
+        if (threadIdx.x == 0 && key + Plan::kKeys >= work.end_key) ticket = atomicAdd(p.counters, 1);
+        fetch_keys_and_values(share_of(work, schedule.row, key));
+      }
+      if (threadIdx.x == 0) memory.tickets[parity] = gridDim.x + ticket;
+      meet_block(kWarpgroupThreads);
+      ticket = same_in_warp(memory.tickets[parity]);
+    }
+    // The last block to end leaves both counters at zero.
+    if (threadIdx.x == 0 && atomicInc(p.counters + 1, gridDim.x - 1) == gridDim.x - 1) p.counters[0] = 0;
+    commit_copies();
+    wait_for_copies<0>();  // a thread must outlive its copies
+  }
+};
+
+}  // namespace moray::prefill

@@ -1,0 +1,118 @@
+// How prefill attention is cut into pieces of work, and how a block's shared memory holds them.
+//
+// A row's queries that share a KV head are numbered token by token, then head by head. A piece of work is a run of
+// those, so any number of heads to a KV head fills the tensor cores, and few tokens straddle the causal diagonal.
+#pragma once
+
+#include "../common/warpgroup.cuh"
+#include "cache.cuh"
+
+namespace moray::prefill {
+
+struct Arguments {
+  Rows<const bf16> q;
+  Rows<bf16> out;
+  KvCache cache;  // for a window layer, the unrolled pages
+  const PrefillRow* rows;
+  int row_count;
+  Divisor group, kv_heads;  // group: the query heads of one KV head
+  const float2* turns;      // [token][head size / 2]: RoPE's cosine and sine, or null
+  const float* sinks;
+  float log2_scale;
+  unsigned* counters;  // of tickets drawn, and of blocks that have ended; zero between launches
+};
+
+// Keys are counted from the first one that the row's pages hold.
+struct Work {
+  int first_token, own_key;  // of the row's first token: its index in the step, and its key's
+  int kv_head, first_query, row_queries;
+  int first_key, end_key;  // no keys: the work has run out
+
+  MORAY_INLINE bool exists() const { return end_key > 0; }
+  MORAY_INLINE Work in_uniform_registers() const {
+    return {same_in_warp(first_token), same_in_warp(own_key),   same_in_warp(kv_head), same_in_warp(first_query),
+            same_in_warp(row_queries), same_in_warp(first_key), same_in_warp(end_key)};
+  }
+  MORAY_INLINE int key_of(const Arguments& p, int query) const { return own_key + p.group.divide(query); }
+  MORAY_INLINE int head_of(const Arguments& p, int query) const {
+    return (kv_head - p.group.divide(query)) * p.group.divisor + query;
+  }
+  template <int D, typename T>
+  MORAY_INLINE T* locate(const Arguments& p, Rows<T> matrix, int query) const {
+    return matrix[first_token + p.group.divide(query)] + head_of(p, query) * D;
+  }
+};
+
+// Turns rising tickets into work. Each row's last queries come first: they see the most keys, and short pieces
+// should be left for the end, to even the blocks out.
+template <int Queries>
+struct Schedule {
+  int row = 0, first_ticket = 0;
+
+  MORAY_INLINE Work work(const Arguments& p, int ticket) {
+    for (; row < p.row_count; ++row) {
+      const int row_queries = p.rows[row].length * p.group.divisor;
+      const int tickets = ceil_div(row_queries, Queries) * p.kv_heads.divisor;
+      if (ticket < first_ticket + tickets) return within_row(p, first_ticket + tickets - 1 - ticket, row_queries);
+      first_ticket += tickets;
+    }
+    return {};
+  }
+
+  MORAY_INLINE Work within_row(const Arguments& p, int index, int row_queries) const {
+    const int window = p.cache.window, position = p.rows[row].position, run = p.kv_heads.divide(index);
+    Work work{p.rows[row].first_token, window ? min(position, window - 1) : position, index - run * p.kv_heads.divisor,
+              run * Queries, row_queries};
+    const int oldest = window ? max(0, work.key_of(p, work.first_query) - window + 1) : 0;
+    work.first_key = oldest / kPageTokens * kPageTokens;
+    work.end_key = work.key_of(p, min(work.first_query + Queries, row_queries) - 1) + 1;
+    return work;
+  }
+};
+
+// One thread's place in a ring of tiles. Each tile has two barriers, `filled` and `drained`.
+template <int Tiles, int TileRows, int D>
+struct Ring {
+  uint32_t tiles, barriers;
+  int index = 0, phase = 0;
+
+  MORAY_INLINE SharedMatrix<TileRows> tile() const { return {tiles + index * TileRows * D * 2}; }
+  MORAY_INLINE Barrier filled() const { return {barriers + 16 * index}; }
+  MORAY_INLINE Barrier drained() const { return {barriers + 16 * index + 8}; }
+  MORAY_INLINE void prepare(int fillers, int drainers) const {
+    const Ring mine{tiles, barriers, int(threadIdx.x)};
+    if (threadIdx.x < Tiles) mine.filled().expect_arrivals(fillers), mine.drained().expect_arrivals(drainers);
+  }
+  MORAY_INLINE void wait_until_filled() const { filled().wait(phase); }
+  MORAY_INLINE void wait_until_drained() const { drained().wait(phase ^ 1); }
+  MORAY_INLINE void advance() {
+    if (++index == Tiles) index = 0, phase ^= 1;
+  }
+};
+
+// The sizes of one kernel: a warpgroup takes 64 queries, and `Keys` keys at a time.
+template <typename KvType, int HeadSize, int Warpgroups, int Keys>
+struct Plan {
+  using Kv = KvType;
+  static constexpr int D = HeadSize, kWarpgroups = Warpgroups, kQueries = 64 * Warpgroups, kKeys = Keys;
+  static constexpr int kThreads = kWarpgroupThreads * (1 + Warpgroups);
+
+  static constexpr int kMostBytes = (kHopper ? 226 : 98) * 1024, kRowBytes = 2 * D;
+  static constexpr int kQueryTiles = kHopper && D == 64 ? 2 : 1;
+  static constexpr int kKvTiles = std::min(8, (kMostBytes / kRowBytes - kQueryTiles * kQueries) / kKeys);
+  using QueryRing = Ring<kQueryTiles, kQueries, D>;
+  using KvRing = Ring<kKvTiles, kKeys, D>;  // keys and values alternate
+
+  struct Memory {
+    uint8_t queries[kQueryTiles][kQueries][kRowBytes], keys_and_values[kKvTiles][kKeys][kRowBytes];
+    uint64_t query_barriers[kQueryTiles][2], kv_barriers[kKvTiles][2];
+    Work work[kQueryTiles];
+    int tickets[2];
+
+    static MORAY_INLINE uint32_t address_of(const void* part) { return same_in_warp(shared_address(part)); }
+    MORAY_INLINE QueryRing query_ring() const { return {address_of(queries), address_of(query_barriers)}; }
+    MORAY_INLINE KvRing kv_ring() const { return {address_of(keys_and_values), address_of(kv_barriers)}; }
+  };
+};
+
+}  // namespace moray::prefill
