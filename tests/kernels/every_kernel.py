@@ -4,10 +4,12 @@ Nothing is timed or captured, so each tensor can have an allocation of its own, 
 """
 
 import sys
+from unittest.mock import patch
 
 import torch
 
 from moray_kernels import Activation, Attention, AttentionShape, Batch, Rope, WeightFormat
+from moray_kernels.cuda.attention import Splits
 from moray_kernels.cuda.mamba import Update, updates_for
 from moray_kernels.cuda.tiles import Direct, Tiled
 from tests.kernels import inputs
@@ -64,7 +66,8 @@ def mamba(portable):
 
 
 def attention(portable):
-    table = inputs.shuffled_page_table(2, 304)
+    table = inputs.shuffled_page_table(2, 816)
+    splits = [Splits(4, 1, 3, 3)] + ([] if portable else [Splits(4, 2, 2, 2), Splits(8, 16, 1, 1)])
     for fp8 in (False, True):
         operations = kernels(portable=portable, fp8_kv_cache=fp8)
         for head_size, window in ((64, None), (64, 21), (128, None)):
@@ -78,7 +81,13 @@ def attention(portable):
             ):
                 batch = Batch.from_rows(*rows, table)
                 q, k, v = (normal(len(batch.slots), heads * head_size) for heads in (6, 2, 2))
-                operations.attention(q, k, v, layer, cache, batch)
+                with patch.object(operations.card, "multiprocessors", 5):  # so that blocks draw more work
+                    operations.attention(q, k, v, layer, cache, batch)
+            for split in splits:
+                with patch.object(operations.attention_kernels, "_splits", return_value=split):
+                    operations.attention(
+                        q, k, v, layer, cache, Batch.from_rows([(1, 810), (2, 3)], [], table)
+                    )
 
 
 def norms_and_sampling(portable):

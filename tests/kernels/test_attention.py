@@ -139,6 +139,22 @@ def test_scores_that_change_by_orders_of_magnitude(portable, step):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_the_end_of_a_context_of_128_000(portable, fp8):
+    operations, oracle = (
+        kernels(portable=portable, fp8_kv_cache=fp8),
+        reference(dtype=torch.bfloat16, fp8_kv_cache=fp8),
+    )
+    table = shuffled_page_table(1, 128_000)
+    cache = FALCON_ATTENTION.cache_layout(operations.options).allocate(table.numel(), GPU)
+    for tensor in cache.values():
+        tensor.copy_(normal(*tensor.shape))
+    caches = cache, {name: tensor.clone() for name, tensor in cache.items()}
+    batches = Batch.from_rows([], [(1, 127_950, 49)], table), Batch.from_rows([(1, 127_999)], [], table)
+    assert_steps_match(operations, oracle, random_layer(FALCON_ATTENTION), caches, batches)
+
+
+@pytest.mark.gpu
 def test_decode_steps_back_to_back_see_each_other(portable):
     """In a graph, each step starts before the last has ended, and fetches old pages early."""
     operations, layer = kernels(portable=portable), random_layer(FALCON_ATTENTION)

@@ -23,6 +23,7 @@ _COUNTERS = 1 << 16
 class Splits(NamedTuple):
     """How a decode row's pages are shared among blocks."""
 
+    warps: int
     cluster_blocks: int
     wanted_clusters: int
     most_clusters: int
@@ -112,5 +113,7 @@ class AttentionKernels:
             blocks = wanted = blocks // 2  # large clusters cannot fill every corner of the card
         most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
         if rows * shape.heads * blocks > _COUNTERS:
-            return Splits(blocks, 1, 1)
-        return Splits(blocks, wanted // blocks, most // blocks)
+            return Splits(4, blocks, 1, 1)
+        # With a multiprocessor for each block only latency counts, so a warp should have a single page.
+        roomy = self._card.is_hopper and rows * shape.kv_heads * blocks <= self._card.multiprocessors // 2
+        return Splits(8 if roomy else 4, blocks, wanted // blocks, most // blocks)

@@ -2,40 +2,53 @@
 // On older cards every cluster is one block, and none of this is reached.
 #pragma once
 
-#include "../common/ptx.cuh"
+#include "../common/wgmma.cuh"
 
 namespace moray {
 
 constexpr int kLargestCluster = kHopper ? 16 : 1;
 
-// Every thread of the cluster arrives, then waits. What it wrote before arriving is seen after the wait.
+// Every thread of the cluster arrives, and later waits. Only the barriers that it has set up are published by this,
+// which spares it a wait for all its other writes.
 MORAY_INLINE void arrive_in_cluster() {
-#ifdef MORAY_HOPPER
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-#endif
+  MORAY_ON_HOPPER("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" :: : "memory");
 }
+MORAY_INLINE void wait_for_cluster() { MORAY_ON_HOPPER("barrier.cluster.wait;" :: : "memory"); }
 
-// Only says that this thread has come, which spares it a fence.
-MORAY_INLINE void arrive_in_cluster_relaxed() {
-#ifdef MORAY_HOPPER
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-}
+// Counts the bytes that other blocks send to this one.
+struct Doorbell {
+  uint64_t barrier;
 
-MORAY_INLINE void wait_for_cluster() {
-#ifdef MORAY_HOPPER
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-}
+  MORAY_INLINE void expect(int bytes) {
+    Barrier{shared_address(this)}.expect_arrivals(1);
+    MORAY_ON_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                    "r"(bytes) : "memory");
+  }
 
-// The same place in the shared memory of the cluster's block `rank`.
-template <typename T>
-MORAY_INLINE T* in_block(int rank, T* place) {
-#ifdef MORAY_HOPPER
-  asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
-#endif
-  return place;
-}
+  MORAY_INLINE void wait() const {
+    MORAY_ON_HOPPER(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], 0; @!p bra again; }" ::"r"(
+            shared_address(this)) : "memory");
+  }
+
+  // Writes to `place` in block `rank`, and rings that block's bell.
+  MORAY_INLINE void send(int rank, void* place, float4 v) const {
+    MORAY_ON_HOPPER("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                        in_block(rank, place)),
+                    "r"(in_block(rank, this)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+  }
+  MORAY_INLINE void send(int rank, void* place, float2 v) const {
+    MORAY_ON_HOPPER("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];" ::"r"(
+                        in_block(rank, place)),
+                    "r"(in_block(rank, this)), "f"(v.x), "f"(v.y) : "memory");
+  }
+
+  static MORAY_INLINE uint32_t in_block(int rank, const void* place) {
+    uint32_t address = shared_address(place);
+    MORAY_ON_HOPPER("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  }
+};
 
 // As launch(), in clusters of `blocks` along z.
 template <typename Arguments>

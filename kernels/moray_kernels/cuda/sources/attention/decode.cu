@@ -13,7 +13,6 @@
 namespace moray {
 namespace {
 
-constexpr int kWarps = 4;
 constexpr int kLongestSplit = 512;  // pages; beyond it, one long sequence would hold up a whole batch
 constexpr int kClusterSplit = 24;   // pages; beyond it, more clusters save more than merging them costs
 
@@ -34,13 +33,13 @@ struct Arguments {
 struct Splits {
   int tokens, pages, pages_each, clusters;
 
-  MORAY_INLINE Splits(const Arguments& p, int position) {
+  MORAY_INLINE Splits(const Arguments& p, int position, int warps) {
     tokens = min(position + 1, p.cache.window ? p.cache.window : INT_MAX);
     pages = ceil_div(tokens, kPageTokens);
     const int alone = ceil_div(pages, 1 << p.cluster_shift);  // each block's pages, with one cluster
-    const int wanted = alone > kClusterSplit ? min(p.wanted_clusters, ceil_div(alone, 2 * kWarps)) : 1;
+    const int wanted = alone > kClusterSplit ? min(p.wanted_clusters, ceil_div(alone, 8)) : 1;
     const int allowed = min(max(wanted, ceil_div(alone, kLongestSplit)), p.most_clusters);
-    pages_each = max(ceil_div(alone, allowed), kWarps);
+    pages_each = max(ceil_div(alone, allowed), warps);
     clusters = ceil_div(pages, pages_each << p.cluster_shift);
   }
 };
@@ -89,12 +88,14 @@ struct __align__(16) HeadResults {
   }
 };
 
-template <typename Kv, int D>
+template <typename Kv, int D, int Warps>
 struct Memory {
+  static constexpr int kRingPages = (D * sizeof(Kv) == 256 ? 8 : 12) / Warps;
+
   union {
-    uint8_t ring[Attender<Kv, D>::kRingPages][Attender<Kv, D>::kPageBytes];
+    uint8_t ring[kRingPages][Attender<Kv, D>::kPageBytes];
     HeadResults<D> results;
-  } warps[kWarps];
+  } warps[Warps];
   union {
     bf16 queries[kHeadsAtOnce][D + 32];
     HeadResults<D> inbox;  // from the cluster's blocks, for the heads that this one merges
@@ -102,19 +103,20 @@ struct Memory {
   Kv key_and_value[2][D];
   Angles angles;
   float sinks[kHeadsAtOnce];
+  Doorbell doorbell;
 };
 
 // The grid is (KV heads times runs of 16 query heads, rows, splits).
-template <typename Kv, int D>
+template <typename Kv, int D, int Warps>
 struct Block {
   using Warp = Attender<Kv, D>;
-  static constexpr int kRingPages = Warp::kRingPages;
+  static constexpr int kRingPages = Memory<Kv, D, Warps>::kRingPages;
 
   const Arguments& p;
-  Memory<Kv, D>& memory;
+  Memory<Kv, D, Warps>& memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int row = blockIdx.y, slot = p.slots[row], position = p.positions[row];
-  const Splits splits{p, position};
+  const Splits splits{p, position, Warps};
   const int first_page = blockIdx.z * splits.pages_each, end_page = min(splits.pages, first_page + splits.pages_each);
   const int new_place = p.cache.window ? position % p.cache.window : position;
   const int new_page = p.k.data ? new_place / kPageTokens : -1;
@@ -129,7 +131,7 @@ struct Block {
   int pages[kRingPages + 1];  // the warp's first ones
   int64_t new_offset;         // of the new token in the cache, if this block has its page
 
-  MORAY_INLINE int index_of(int n) const { return first_page + warp + n * kWarps; }  // of the warp's n-th page
+  MORAY_INLINE int index_of(int n) const { return first_page + warp + n * Warps; }  // of the warp's n-th page
   MORAY_INLINE int look_up(int n) const { return index_of(n) < end_page ? p.cache.page(slot, index_of(n)) : 0; }
   MORAY_INLINE uint8_t* ring_place(int n) const { return memory.warps[warp].ring[n % kRingPages]; }
   MORAY_INLINE bool has_new_token() const { return new_page >= first_page && new_page < end_page; }
@@ -145,11 +147,9 @@ struct Block {
     commit_copies();
   }
 
-  // Whether the warp's first pages may be read while earlier kernels still run. Every attention kernel waits for
-  // its inputs before it admits the next, so at most one is unfinished, and only the last token can be missing.
-  MORAY_INLINE bool first_pages_are_settled() const {
-    return !p.cache.window && min(index_of(kRingPages - 1), end_page - 1) < (position - 1) / kPageTokens;
-  }
+  // Whether the warp's n-th page may be read while earlier kernels still run. Every attention kernel waits for its
+  // inputs before it admits the next, so at most one is unfinished, and only the last step's token can be missing.
+  MORAY_INLINE bool is_settled(int n) const { return !p.cache.window && index_of(n) < (position - 1) / kPageTokens; }
 
   // Everything that needs no activations is done before the wait for them.
   MORAY_INLINE void start() {
@@ -159,10 +159,10 @@ struct Block {
     const float sink = p.sinks && threadIdx.x < heads ? p.sinks[first_head + threadIdx.x] * kLog2e : -INFINITY;
     memory.angles.compute(p.rope, position, D);
     if (threadIdx.x < heads) memory.sinks[threadIdx.x] = sink;
-    const bool settled = first_pages_are_settled();
+    if (cluster_blocks > 1 && threadIdx.x == 0) memory.doorbell.expect(inbox_bytes());
 #pragma unroll
     for (int n = 0; n < kRingPages; ++n) {
-      if (settled) {
+      if (is_settled(n)) {
         request(n, pages[n]);
       } else if (lane < 2 && index_of(n) < end_page) {
         prefetch_to_l2(in_cache(lane ? p.cache.values : p.cache.keys, pages[n]), Warp::kPageBytes / 2);
@@ -173,11 +173,14 @@ struct Block {
     const Inputs inputs = load_inputs();
 #pragma unroll
     for (int n = 0; n < kRingPages; ++n) {
-      if (!settled) request(n, pages[n]);
+      if (!is_settled(n)) request(n, pages[n]);
     }
     share_inputs(inputs);
     __syncthreads();
     attender.load_queries(memory.queries[0], D + 32, heads);
+    if (cluster_blocks == 1) return;
+    __syncthreads();  // the queries have been read, and may become the inbox
+    arrive_in_cluster();
   }
 
   // D / 16 threads take a head. The first two such teams also take the key and the value.
@@ -247,31 +250,36 @@ struct Block {
   template <typename Body>
   MORAY_INLINE void for_heads(int first, int step, Body body) const {
 #pragma unroll 1
-    for (int head = first + threadIdx.x / (D / 4) * step; head < heads; head += 32 * kWarps / (D / 4) * step) {
+    for (int head = first + threadIdx.x / (D / 4) * step; head < heads; head += 32 * Warps / (D / 4) * step) {
       body(head, threadIdx.x % (D / 4) * 4);
     }
   }
 
   MORAY_INLINE Partial merge_warps(int head, int element) const {
-    return Partial::merge<kWarps>(kWarps, [&](int w) { return memory.warps[w].results.read(head, element); });
+    return Partial::merge<Warps>(Warps, [&](int w) { return memory.warps[w].results.read(head, element); });
   }
 
   // Head h is merged by the block of rank h % cluster_blocks.
-  MORAY_INLINE void send_within_cluster() {
+  MORAY_INLINE int inbox_bytes() const {
+    const int own_heads = (heads - rank + cluster_blocks - 1) >> p.cluster_shift;
+    return own_heads * cluster_blocks * (D * sizeof(float) + sizeof(float2));
+  }
+
+  MORAY_INLINE void exchange_within_cluster() {
     wait_for_cluster();
     for_heads(0, 1, [&](int head, int element) {
       const Partial part = merge_warps(head, element);
       const int owner = head & (cluster_blocks - 1), place = head - owner + rank;
-      HeadResults<D>* inbox = in_block(owner, &memory.inbox);
-      store_as(&inbox->outputs[place][element], part.sums);
-      if (element == 0) inbox->totals[place] = part.totals;
+      memory.doorbell.send(owner, &memory.inbox.outputs[place][element], part.sums);
+      if (element == 0) memory.doorbell.send(owner, &memory.inbox.totals[place], part.totals);
     });
-    arrive_in_cluster();
-    wait_for_cluster();
+    memory.doorbell.wait();
   }
 
   MORAY_INLINE Partial merge_blocks(int head, int element) const {
-    return Partial::merge<8>(cluster_blocks, [&](int b) { return memory.inbox.read(head - rank + b, element); });
+    const auto read = [&](int block) { return memory.inbox.read(head - rank + block, element); };
+    if (cluster_blocks == 16) return Partial::merge<16>(16, read);
+    return Partial::merge<8>(cluster_blocks, read);
   }
 
   MORAY_INLINE int64_t partial_place(int head, int of_cluster) const {
@@ -315,10 +323,9 @@ struct Block {
     if (cluster >= splits.clusters) return;
     start();
     attend();
-    if (cluster_blocks > 1) arrive_in_cluster_relaxed();  // the queries have been used, and may become the inbox
     publish_warp();
     __syncthreads();
-    if (cluster_blocks > 1) send_within_cluster();
+    if (cluster_blocks > 1) exchange_within_cluster();
     for_heads(rank, cluster_blocks, [&](int head, int element) {
       const Partial part = cluster_blocks > 1 ? merge_blocks(head, element) : merge_warps(head, element);
       splits.clusters > 1 ? publish_cluster(head, element, part) : finish(head, element, part);
@@ -329,10 +336,12 @@ struct Block {
   }
 };
 
-template <typename Kv, int D>
-__global__ void __launch_bounds__(32 * kWarps, D == 64 ? 4 : 3) attend_kernel(const __grid_constant__ Arguments p) {
+template <typename Kv, int D, int Warps>
+__global__ void __launch_bounds__(32 * Warps, Warps == 8 ? 1
+                                              : D == 64  ? 4
+                                                         : 3) attend_kernel(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(128) uint8_t bytes[];
-  Block<Kv, D>{p, *reinterpret_cast<Memory<Kv, D>*>(bytes)}.run();
+  Block<Kv, D, Warps>{p, *reinterpret_cast<Memory<Kv, D, Warps>*>(bytes)}.run();
 }
 
 }  // namespace
@@ -341,8 +350,8 @@ __global__ void __launch_bounds__(32 * kWarps, D == 64 ? 4 : 3) attend_kernel(co
 // `most_clusters` if it is very long.
 void decode_attention(Tensor q, MaybeTensor k, MaybeTensor v, Tensor out, Tensor keys, Tensor values, int window,
                       Tensor page_table, Tensor slots, Tensor positions, int rows, MaybeTensor frequencies,
-                      double magnitude, MaybeTensor sinks, double scale, int cluster_blocks, int wanted_clusters,
-                      int most_clusters, MaybeTensor workspace, Tensor counters) {
+                      double magnitude, MaybeTensor sinks, double scale, int warps, int cluster_blocks,
+                      int wanted_clusters, int most_clusters, MaybeTensor workspace, Tensor counters) {
   const KvCache cache = describe_cache(keys, values, window, page_table);
   const int tokens = q.size(0), heads = q.size(1) / cache.head_size;
   MORAY_REQUIRE(rows <= tokens && heads % cache.kv_heads == 0) << "q does not match the batch or the cache";
@@ -381,7 +390,11 @@ void decode_attention(Tensor q, MaybeTensor k, MaybeTensor v, Tensor out, Tensor
     with_kv_type(keys, [&](auto type) {
       using Kv = decltype(type);
       constexpr int D = decltype(size)::value;
-      launch_in_clusters(attend_kernel<Kv, D>, grid, cluster_blocks, 32 * kWarps, sizeof(Memory<Kv, D>), arguments);
+      with_constant<4, kHopper ? 8 : 4>(warps, "warps", [&](auto count) {
+        constexpr int kWarps = decltype(count)::value;
+        launch_in_clusters(attend_kernel<Kv, D, kWarps>, grid, cluster_blocks, 32 * kWarps,
+                           sizeof(Memory<Kv, D, kWarps>), arguments);
+      });
     });
   });
 }

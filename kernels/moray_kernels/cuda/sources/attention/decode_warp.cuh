@@ -29,7 +29,6 @@ struct Attender {
 
   static constexpr int kValuePieceWords = kValueWords < 4 ? kValueWords : 4,
                        kValuePieces = kValueWords / kValuePieceWords;
-  static constexpr int kRingPages = D * sizeof(Kv) == 256 ? 2 : 3;
   static constexpr int kRowBytes = D * sizeof(Kv), kPageBytes = 2 * kPageTokens * kRowBytes;
 
   int g, t;

@@ -91,17 +91,28 @@ struct Fetcher {
     ring.advance();
   }
 
-  MORAY_INLINE void fetch_keys_and_values(const Share& share) {
-    if constexpr (std::is_same_v<Kv, bf16>) {
-      copy_tile(p.cache.keys, share);
-      copy_tile(p.cache.values, share);
-    } else {
-      Narrow keys, values;
-      load_tile(keys, p.cache.keys, share);
-      load_tile(values, p.cache.values, share);
-      widen_tile(keys);
-      widen_tile(values);
+  // Returns thread 0's next ticket. It is drawn late, so that no block hoards work, but with a tile's time left for
+  // the answer to come.
+  MORAY_INLINE int fetch_keys_and_values(const Work& work, int row) {
+    constexpr bool kFp8 = std::is_same_v<Kv, fp8>;
+    Narrow keys, values;
+    Share share = share_of(work, row, work.first_key);
+    if constexpr (kFp8) load_tile(keys, p.cache.keys, share), load_tile(values, p.cache.values, share);
+    int ticket = 0;
+#pragma unroll 1
+    for (int key = work.first_key; key < work.end_key; key += Plan::kKeys) {
+      if (threadIdx.x == 0 && key + Plan::kKeys >= work.end_key) ticket = atomicAdd(p.counters, 1);
+      if constexpr (kFp8) {  // a tile ahead, to hide the loads' latency
+        share = share_of(work, row, key + Plan::kKeys);
+        widen_tile(keys), load_tile(keys, p.cache.keys, share);
+        widen_tile(values), load_tile(values, p.cache.values, share);
+      } else {
+        share = share_of(work, row, key);
+        copy_tile(p.cache.keys, share);
+        copy_tile(p.cache.values, share);
+      }
     }
+    return gridDim.x + ticket;
   }
 
   // The queries' barrier also hands the work to the multiplying warps.
@@ -133,13 +144,8 @@ struct Fetcher {
       const Work work = schedule.work(p, ticket);
       fetch_queries(work);
       if (!work.exists()) break;
-#pragma unroll 1
-      for (int key = work.first_key; key < work.end_key; key += Plan::kKeys) {
-        // Drawn late, so that no block hoards work, but with a tile's time left for the answer to come.
-        if (threadIdx.x == 0 && key + Plan::kKeys >= work.end_key) ticket = atomicAdd(p.counters, 1);
-        fetch_keys_and_values(share_of(work, schedule.row, key));
-      }
-      if (threadIdx.x == 0) memory.tickets[parity] = gridDim.x + ticket;
+      ticket = fetch_keys_and_values(work, schedule.row);
+      if (threadIdx.x == 0) memory.tickets[parity] = ticket;
       meet_block(kWarpgroupThreads);
       ticket = same_in_warp(memory.tickets[parity]);
     }
