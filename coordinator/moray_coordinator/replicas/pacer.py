@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-HOLD_SECONDS = 0.040
+HOLD_SECONDS = 0.045
 LEAST_WAKES_PER_SECOND = 4000
 _TICK_SECONDS = 0.001
 _BURST = 16
