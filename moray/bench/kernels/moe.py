@@ -4,7 +4,7 @@ Moray's time is both products and the activation. The peers' leave the activatio
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -40,9 +40,18 @@ def _choices(tokens: int, experts: int, top_k: int, device: torch.device) -> tup
     return scores.topk(top_k).indices.int(), zipf.topk(top_k).indices.int()
 
 
-def _products(operations: Operations, x: Tensor, layer: Experts, chosen: Tensor) -> Callable[[], Tensor]:
-    products = cast(CudaOperations, operations).products
-    return functools.partial(products.run_experts, x, layer, products.route_apart(x, layer, chosen))
+class _Products:
+    """The middle of a layer, on routes that are made once."""
+
+    def __init__(self, operations: Operations, x: Tensor, layer: Experts, chosen: Tensor) -> None:
+        products = cast(CudaOperations, operations).products
+        routes = products.route_apart(x, layer, chosen)
+        self.step = functools.partial(products.run_experts, x, layer, routes)
+        self._weights = routes.weights.view(*chosen.shape, 1)
+
+    def weighted_sum(self, rows: Tensor) -> Tensor:
+        results = self.step().unflatten(0, self._weights.shape[:2])
+        return (results[rows] * self._weights[rows]).sum(1)
 
 
 def cells(rig: Rig, model: str) -> Iterator[Cell]:
@@ -64,24 +73,27 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
         expected, expected_skewed = (
             reference.experts(x[rows].float(), plain_layer, forced[rows]) for forced in (chosen, skewed)
         )
-        what = f"layer at {tokens} tokens"
+        products = _Products(native, x, layer, chosen)
+        portable_products = _Products(portable, x, portable_layer, chosen)
+        at = f"at {tokens} tokens"
         error = max(
-            check(f"the {what}", native.experts(x, layer, chosen)[rows], expected),
-            check(f"the skewed {what}", native.experts(x, layer, skewed)[rows], expected_skewed),
-            check(f"the portable {what}", portable.experts(x, portable_layer, chosen)[rows], expected),
+            check(f"the layer {at}", native.experts(x, layer, chosen)[rows], expected),
+            check(f"the skewed layer {at}", native.experts(x, layer, skewed)[rows], expected_skewed),
+            check(f"the products' sum {at}", products.weighted_sum(rows), expected),
+            check(f"the portable products' sum {at}", portable_products.weighted_sum(rows), expected),
         )
         work = floors.products(weight_format, weights, len(chosen.unique()), chosen.numel())
         yield Cell(
             op="moe",
             model=model,
             sizes={"tokens": tokens},
-            moray_us=rig.time(_products(native, x, layer, chosen)),
+            moray_us=rig.time(products.step),
             floor_us=rig.ceilings.floor_us(work),
             error=error,
             peers={name: attempt(time_peer, name, chosen) for name in _PEERS},
             variants={
                 "layer": rig.time(functools.partial(native.experts, x, layer, chosen)),
                 "skewed": rig.time(functools.partial(native.experts, x, layer, skewed)),
-                "portable": rig.time(_products(portable, x, portable_layer, chosen)),
+                "portable": rig.time(portable_products.step),
             },
         )

@@ -17,7 +17,6 @@ from moray.bench.kernels.report import Report
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import MAMBA_SHAPES
 from moray_kernels import KernelError
-from moray_kernels.cuda.build import find_nvcc
 from moray_worker.errors import StartupError
 
 
@@ -51,8 +50,8 @@ def run(ops: Collection[str], models: Collection[str], as_json: bool) -> None:
     if not torch.cuda.is_available():
         raise StartupError("`moray bench kernels` times CUDA kernels, and PyTorch finds no GPU here")
     try:
-        find_nvcc()
         rig = Rig(GPU, measure_ceilings(GPU))
+        rig.operations().start([], progress=functools.partial(print, file=sys.stderr))
     except (KernelError, torch.OutOfMemoryError) as error:
         raise StartupError(_first_line(error)) from None
     run_parts(rig, parts, Report(torch.cuda.get_device_name(GPU), rig.ceilings, as_json))
@@ -70,6 +69,11 @@ def run_parts(rig: Rig, parts: list[Part], report: Report) -> None:
             except (MismatchError, KernelError, torch.OutOfMemoryError) as error:
                 failures.append(f"{part.name} on {part.model}: {_first_line(error)}")
                 print(f"FAILED: {failures[-1]}", file=sys.stderr, flush=True)
+            except (
+                torch.AcceleratorError
+            ) as error:  # after a fault, Moray's or a peer's, nothing more can run
+                failures.append(f"{part.name} on {part.model}: {_first_line(error)}")
+                break
     report.finish()
     if failures:
         raise StartupError("; ".join(failures))

@@ -7,7 +7,6 @@ from moray.bench.kernels.checks import MismatchError
 
 NOT_INSTALLED = "not installed"
 _PACKAGES = ("flashinfer", "humming", "vllm")
-_LONGEST_REASON = 160
 
 
 def attempt(measure: Callable[..., float], *arguments: object) -> PeerResult:
@@ -20,4 +19,4 @@ def attempt(measure: Callable[..., float], *arguments: object) -> PeerResult:
         if isinstance(error, ModuleNotFoundError) and error.name in _PACKAGES:
             return NOT_INSTALLED
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        return f"refused: {reason[-_LONGEST_REASON:]}"
+        return f"refused: {reason}"

@@ -16,6 +16,11 @@ WINDOWS = (8, 16)
 """Steps from one write of `checkpointing_ssu` to the next. It allows no more than 16."""
 
 
+def _one_token(tensor: Tensor) -> Tensor:
+    """With no stride, so that the rows with which the kernel pads a tile have addresses inside the tensor."""
+    return tensor.as_strided((len(tensor), 1, *tensor.shape[1:]), (tensor.stride(0), 0, *tensor.stride()[1:]))
+
+
 def _arguments(case: MambaCase, with_token_axis: bool = False) -> dict[str, Any]:
     shape, (x, b, c) = case.layer.shape, case.x_b_c
 
@@ -24,7 +29,7 @@ def _arguments(case: MambaCase, with_token_axis: bool = False) -> dict[str, Any]
 
     tokens = {"x": x, "dt": for_each_row(case.dt), "B": b, "C": c, "out": x.new_empty(x.shape)}
     arguments = {
-        **{name: tensor[:, None] if with_token_axis else tensor for name, tensor in tokens.items()},
+        **{name: _one_token(tensor) if with_token_axis else tensor for name, tensor in tokens.items()},
         "state": case.state.clone(),
         "A": case.layer.decay_rate[:, None, None].expand(-1, shape.head_size, shape.state_size),
         "D": for_each_row(case.layer.skip),
@@ -61,8 +66,8 @@ def launches(head_size: int) -> Iterator[Launch]:
     """Its defaults, and points along the main axes of its own tuner, which takes too long to run here."""
     # A block's four warps cover 64 rows of a head, and it needs at least 32.
     for splits in (splits for splits in (1, 2) if 32 <= head_size // splits <= 64):
-        yield Launch("monolith", splits)
         yield from (Launch("two-kernel", splits, n, blocks) for n in (1, 2) for blocks in (4, 8, 16, 32))
+        yield Launch("monolith", splits)
 
 
 class Checkpointing:
