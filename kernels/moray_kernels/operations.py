@@ -1,7 +1,7 @@
 """Every operation that a model needs. `ReferenceOperations` defines the results; `CudaOperations` is fast."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,6 +39,14 @@ class Operations(ABC):
     @abstractmethod
     def choices(self) -> dict[str, str]:
         """Which kernel serves each kind of work. The key `ssu` is there for a model with Mamba layers."""
+
+    def concurrently(self, calls: Sequence[Callable[[], object]]) -> None:
+        """Make calls that write nothing that another reads or writes. A CUDA graph runs them side by side.
+
+        Only the last may use `linear`, `logits` or `experts`, or a collective.
+        """
+        for call in calls:
+            call()
 
     @abstractmethod
     def prepare(self, weights: Weights) -> Matrix:

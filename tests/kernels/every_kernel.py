@@ -11,7 +11,7 @@ import torch
 from moray_kernels import Activation, Attention, AttentionShape, Batch, Rope, WeightFormat
 from moray_kernels.cuda.attention import Splits
 from moray_kernels.cuda.mamba import Update, updates_for
-from moray_kernels.cuda.tiles import Direct, Tiled
+from moray_kernels.cuda.tiles import Dense, Direct, Tiled
 from tests.kernels import inputs
 from tests.kernels.inputs import GPU, kernels, normal
 from tests.kernels.test_mamba import SHAPES, STATE_TYPES, batch_of, use
@@ -30,11 +30,13 @@ def products(portable):
         Tiled(16, 1, 2),
         Tiled(128, 1),
         Tiled(32, 2),
+        Dense(16, 1, 3, 6),
+        Dense(88, 2),
     ]
     for weight_format, details in FORMATS:
         # Deep enough for every ring to wrap round.
         matrix = operations.prepare(inputs.random_weights(weight_format, 80, 1696, bias=True, **details))
-        for method in methods:
+        for method in (method for method in methods if method.fits(operations.card, matrix)):
             with forced(operations, method):
                 operations.linear(
                     normal(77 if method == Tiled(128, 1) else 9, 1696), matrix, Activation("silu_gated")
@@ -46,6 +48,9 @@ def products(portable):
         for method in (Direct(8, 1, 2), Tiled(16, 2)):
             with forced(operations, method):
                 operations.experts(normal(19, 224), layer)
+    if not portable:  # where cuBLAS would compute the logits
+        layer = inputs.random_experts([operations], WeightFormat.NVFP4, 40, 2, 1, 528, 16)[0]
+        operations.products.route_apart(normal(131, 528), layer)
 
 
 def mamba(portable):
@@ -55,11 +60,11 @@ def mamba(portable):
         for shape in (shape for name, shape in SHAPES.items() if name.startswith("awkward")):
             layer, cache = inputs.random_mamba(shape), inputs.poisoned_cache(shape, operations, 16)
             updates = updates_for(shape, operations.options, True)
-            steps = [(updates[0], batch_of(prefill=[(1, 0, 131), (15, 0, 2)]))]
+            steps = [(updates[0], batch_of(prefill=[(1, 0, 323), (15, 0, 2)]))]
             steps += [(updates[0], batch_of(prefill=[(slot, 0, 1) for slot in range(2, 15)]))]
             decodes = [*updates, *[updates[-1]] * 7, Update("simple", 16, settle_first=True), updates[-1]]
             steps += [(update, batch_of([(15, 7), (0, 0)])) for update in decodes]
-            for update, batch in [*steps, (updates[-1], batch_of([(1, 131)], [(15, 9, 3)]))]:
+            for update, batch in [*steps, (updates[-1], batch_of([(1, 323)], [(15, 9, 3)]))]:
                 use(operations, shape, update)
                 xbc, dt = (normal(len(batch.slots), width) for width in (shape.conv_channels, shape.heads))
                 operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch)
@@ -98,6 +103,7 @@ def norms_and_sampling(portable):
         operations.gated_norm(normal(3, width), normal(3, width), weight, width, 1e-5, None, torch.abs)
     slots = torch.arange(2, dtype=torch.int32, device=GPU)
     settings = inputs.sampling_settings(2, GPU, top_k=40, top_p=0.5)
+    operations.draw_shard(torch.randn(2, 20003, device=GPU), 8, settings, slots, slots)
     operations.sample(torch.randn(2, 5003, device=GPU), settings, slots, slots)
 
 

@@ -1,12 +1,14 @@
 """What is decided without a GPU: which combinations are refused, and what keys the build cache."""
 
+import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moray_kernels import KernelError, KernelOptions, MambaShape
-from moray_kernels.cuda import build
+from moray_kernels.cuda import build, packing, tiles
 from moray_kernels.cuda.mamba import updates_for
 from tests.kernels.inputs import FALCON_MAMBA, NEMOTRON_MAMBA
 
@@ -40,6 +42,23 @@ def test_auto_considers_every_algorithm_that_can_run():
 def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remedy):
     with pytest.raises(KernelError, match=remedy):
         algorithms(shape, **options)
+
+
+@pytest.mark.parametrize("is_hopper, shared_bytes", [(True, 228 * 1024), (False, 100 * 1024)])
+def test_every_product_has_ways_to_run_and_all_of_them_fit(is_hopper, shared_bytes):
+    card = SimpleNamespace(is_hopper=is_hopper, multiprocessors=132, l2_bytes=50 << 20)
+    card.shared_bytes = lambda resident=1: shared_bytes // resident - 1024
+    layouts = [layout for layout in vars(packing).values() if isinstance(layout, packing.Layout)]
+    generator = random.Random(0)
+    for _ in range(400):
+        rows, depth, outputs = (max(1, round(2 ** generator.uniform(0, most))) for most in (16, 11, 14))
+        layout, experts = generator.choice(layouts), generator.choice([1, 1, 37])
+        plain = object() if layout.name == "bf16" and experts == 1 and generator.random() < 0.7 else None
+        matrix = SimpleNamespace(rows=2 * rows, depth=8 * depth, experts=experts, layout=layout, plain=plain)
+        matrix.nbytes = 32 * rows * depth
+        methods = tiles.candidates(card, matrix, outputs)
+        assert methods and len(set(methods)) == len(methods)
+        assert all(plain if isinstance(m, tiles.Cublas) else m.fits(card, matrix) for m in methods)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -130,6 +130,18 @@ def test_every_update_and_changes_between_them(portable, shape, state_dtype, rou
     )
 
 
+def test_a_sequence_of_nan_harms_no_other_in_a_scan(portable):
+    operations, shape = kernels(portable=portable), SHAPES["awkward-128"]
+    use(operations, shape, Update("simple", 16))
+    layer, batch = random_mamba(shape), batch_of(prefill=[(1, 0, 70), (2, 0, 100)])
+    xbc, dt = inputs_for(batch, shape)
+    clean = operations.ssm(xbc, dt, layer, poisoned_cache(shape, operations, 3), batch)
+    xbc[70:], dt[70:] = torch.nan, torch.nan
+    cache = poisoned_cache(shape, operations, 3)
+    assert torch.equal(operations.ssm(xbc, dt, layer, cache, batch)[:70], clean[:70])
+    assert cache["state"][1].isfinite().all()
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS[:3])
 @pytest.mark.parametrize("state_dtype", STATE_TYPES[1:])
 @pytest.mark.parametrize("rounds", [1, 5, 0])

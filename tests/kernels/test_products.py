@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 
 from moray_kernels import Activation, KernelError, Routing, WeightFormat, Weights
-from moray_kernels.cuda.tiles import Direct, Tiled
+from moray_kernels.cuda.tiles import Dense, Direct, Tiled
 from tests.kernels.inputs import (
     EXPERT_SHAPES,
     GPU,
@@ -26,6 +27,15 @@ FORMATS = [WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4]
 METHODS = [
     *(Direct(8, 4, 1), Direct(8, 1, 16), Direct(16, 1, 3), Direct(32, 2, 2), Direct(32, 1, 6)),
     *(Tiled(16, 1, 2), Tiled(32, 3), Tiled(64, 4), Tiled(96, 2), Tiled(128, 1), Tiled(128, 4)),
+    *(
+        Dense(16, 1, 8, 6),
+        Dense(16, 2, 1, 4),
+        Dense(32, 2, 3),
+        Dense(64, 3, 1, 3),
+        Dense(88, 4, 2),
+        Dense(128, 4),
+        Dense(176, 4, 5),
+    ),
 ]
 
 
@@ -159,6 +169,32 @@ def test_experts_at_real_shapes(portable, model):
     # Unforced, only a near-tie within the router's 16 bits may choose otherwise.
     differing = (operations.experts(x, layer) != operations.experts(x, layer, choices)).float().mean(1) > 0.2
     assert differing.sum() <= 2
+
+
+@pytest.mark.parametrize("experts, weight_format", [(20, FORMATS[1]), (100, FORMATS[2]), (200, FORMATS[1])])
+def test_every_way_of_routing_chooses_alike(portable, experts, weight_format):
+    operations, oracle = kernels(portable=portable), reference()
+    layer, plain = random_experts((operations, oracle), weight_format, experts, 4, 0, 544, 64)
+    x = normal(1100, 544)
+    expected = oracle.choose_experts(x.float(), plain).sort().values
+    for tokens in (3, 77, 131, 700, 1100):
+        routes = operations.products.route_apart(x[:tokens], layer)
+        chosen, places = routes.places.long().unbind(1)
+        assert (chosen.view(tokens, 4).sort().values != expected[:tokens]).any(1).sum() <= 1  # a near-tie
+        assert routes.lists[chosen, places].tolist() == list(range(4 * tokens))
+        assert torch.equal(routes.counts[:experts].long(), chosen.bincount(minlength=experts))
+
+
+def test_the_second_product_never_reads_ahead_of_the_first():
+    operations = kernels()
+    layer = random_experts([operations], WeightFormat.NVFP4, 64, 4, 1, 2688, 1856)[0]
+    inputs = normal(20, 90, 2688)
+    with forced(operations, Tiled(16, 3)):
+        overlapped = [operations.experts(x, layer) for x in inputs]
+        with mock.patch.object(operations.products, "_handover", None):
+            assert all(
+                torch.equal(operations.experts(x, layer), y) for x, y in zip(inputs, overlapped, strict=True)
+            )
 
 
 def test_each_bias_counts_by_its_routing_weight():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Card:
         self._shared_bytes = (
             _SMALLEST_SHARED_BYTES if portable else properties.shared_memory_per_multiprocessor
         )
+        self._paths: dict[str, Path] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
 
     @property
@@ -36,9 +38,14 @@ class Card:
         """What each block may take, if that many are to share a multiprocessor."""
         return int(self._shared_bytes // resident_blocks - _RESERVED_SHARED_BYTES)
 
+    def build(self, progress: Callable[[str], None] = lambda _: None) -> dict[str, Path]:
+        """The libraries' files, compiled now if the cache lacks them."""
+        self._paths = self._paths or build.build_all(self.architecture, progress)
+        return self._paths
+
     @cached_property
     def _libraries(self) -> dict[str, Any]:
-        paths = build.build_all(self.architecture)
+        paths = self.build()
         import tvm_ffi  # only now: build_all says what to install if it is missing
 
         return {name: tvm_ffi.load_module(str(path)) for name, path in paths.items()}
@@ -46,7 +53,7 @@ class Card:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the card, the compiler and any source."""
-        libraries = [path.name for path in build.build_all(self.architecture).values()]
+        libraries = [path.name for path in self.build().values()]
         return f"{self.name} {self.multiprocessors} {self._shared_bytes} {torch.__version__} {libraries}"
 
     def run(self, kernel: str, *arguments: Any) -> None:

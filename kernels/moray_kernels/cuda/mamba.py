@@ -53,11 +53,12 @@ def updates_for(shape: MambaShape, options: KernelOptions, is_hopper: bool) -> l
         )
         updates = [Update(name) for name in usable]
     else:
+        row_bytes = shape.state_size * options.state_dtype.itemsize
         block_rows = {
             "simple": (16, 64 if shape.state_size == 64 else 32),
             "vertical": (32, 64, 128),
             "horizontal": (128,),
-            "deferred": (16, 32 if shape.state_size == 256 else 64),
+            "deferred": sorted({max(32, min(128, kib * 1024 // row_bytes)) for kib in (0, 16, 32)}),
         }
         updates = [Update(name, rows) for name, sizes in block_rows.items() for rows in sizes]
     return [update for update in updates if wanted in ("auto", update.algorithm)]
@@ -92,10 +93,7 @@ class MambaKernels:
                 self._card.run(
                     "settle", *recurrence, *rows, batch.prefill_table, *(cache[n] for n in _PENDING)
                 )
-            # Narrow blocks repeat some work, which pays only while the card is not full.
-            blocks = shape.width / 64 * sum(row.length for row in batch.prefill_rows)
-            narrow = blocks / max(row.length for row in batch.prefill_rows) <= self._card.multiprocessors / 2
-            self._card.run("scan", *recurrence, batch.prefill_table, narrow, self._card.shared_bytes())
+            self._card.run("scan", *recurrence, batch.prefill_table, self._card.shared_bytes())
         return y
 
     def describe(self) -> str:
@@ -145,29 +143,32 @@ class MambaKernels:
             skip=random(shape.heads),
             dt_bias=random(shape.heads),
         )
-        cache = shape.cache_layout(self._options).allocate(rows + 1, device)
+        # A trial is a whole write cycle. Small batches take turns among slots, so that L2 holds no state.
+        turns = min(DEFERRED_STEPS, _BUCKETS[-1] // rows)
+        cache = shape.cache_layout(self._options).allocate(turns * rows + 1, device)
         cache["state"].normal_(generator=generator)
-        batch = Batch.from_rows(
-            [(slot + 1, 1) for slot in range(rows)], [], torch.zeros((1, 1), device=device)
-        )
+        pages = torch.zeros((1, 1), device=device)
+        batches = [
+            Batch.from_rows([(turn * rows + n + 1, 1) for n in range(rows)], [], pages)
+            for turn in range(turns)
+        ]
         xbc, dt, y = (
             random(rows, n, dtype=torch.bfloat16) for n in (shape.conv_channels, shape.heads, shape.width)
         )
 
+        def cycle(update: Update, cache: Cache) -> None:
+            for step in range(DEFERRED_STEPS):
+                self._update(update, xbc, dt, y, layer, cache, batches[step % turns])
+
         def cache_for(update: Update) -> Cache:
             if update.algorithm != "deferred":
                 return cache
-            # Each head starts at another point of the cycle, so one step costs the cycle's average.
-            counts = cache["pending_count"]
-            phases = (
-                torch.arange(len(counts) * shape.heads, dtype=torch.int32, device=device) % DEFERRED_STEPS
-            )
-            return cache | {"pending_count": counts + phases.view(-1, shape.heads, 1)}
+            counts = cache["pending_count"].clone()
+            for turn, slots in enumerate(counts[1:].chunk(turns)):
+                slots.fill_(turn * DEFERRED_STEPS // turns)  # so that one step of every trial writes
+            return cache | {"pending_count": counts}
 
-        return {
-            repr(u): functools.partial(self._update, u, xbc, dt, y, layer, cache_for(u), batch)
-            for u in updates
-        }
+        return {repr(update): functools.partial(cycle, update, cache_for(update)) for update in updates}
 
     def _arguments(
         self, xbc: Tensor, dt: Tensor, y: Tensor, layer: Mamba, cache: Cache, batch: Batch

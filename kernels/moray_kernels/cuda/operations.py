@@ -1,6 +1,6 @@
 """`Operations` on Moray's CUDA kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moray_kernels.batch import Batch
 from moray_kernels.caches import AttentionShape, Cache, MambaShape
-from moray_kernels.cuda import build, packing
+from moray_kernels.candidates import check_shard
+from moray_kernels.cuda import packing
 from moray_kernels.cuda.attention import AttentionKernels, check_shape
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.mamba import MambaKernels, updates_for
@@ -32,6 +33,7 @@ class CudaOperations(Operations):
         super().__init__(options, device)
         self.card = Card(device, options.portable)
         self.attention_kernels = AttentionKernels(self.card)
+        self._side_stream = torch.cuda.Stream(device)
 
     # Made on first use, since a tuner needs the compiled kernels, and start() reports on compiling them.
     @cached_property
@@ -59,8 +61,7 @@ class CudaOperations(Operations):
                 check_shape(shape)
         for mamba_shape in mamba_shapes:
             updates_for(mamba_shape, self.options, self.card.is_hopper)
-        build.find_nvcc()
-        build.build_all(self.card.architecture, progress)
+        self.card.build(progress)
         for mamba_shape in mamba_shapes:
             progress("timing the SSU algorithms")
             self.mamba_kernels.choose(mamba_shape)
@@ -78,6 +79,17 @@ class CudaOperations(Operations):
                 "scan": "moray",
             }
         return choices
+
+    def concurrently(self, calls: Sequence[Callable[[], object]]) -> None:
+        # Outside a graph, the host's work for a second stream would cost more than it saves.
+        if len(calls) < 2 or not torch.cuda.is_current_stream_capturing():
+            return super().concurrently(calls)
+        main = torch.cuda.current_stream()
+        self._side_stream.wait_stream(main)
+        with torch.cuda.stream(self._side_stream):
+            super().concurrently(calls[:-1])
+        calls[-1]()
+        main.wait_stream(self._side_stream)
 
     def prepare(self, weights: Weights) -> Matrix:
         return self.products.prepare(weights)
@@ -146,7 +158,26 @@ class CudaOperations(Operations):
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling, slots: Tensor, positions: Tensor) -> Tensor:
-        tokens = slots.new_empty(len(logits))
+        return self._draw(logits, 0, sampling, slots, positions, torch.int32)
+
+    def draw_shard(
+        self, logits: Tensor, first_token: int, sampling: Sampling, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        check_shard(first_token, logits.shape[1])
+        return self._draw(logits, first_token, sampling, slots, positions, torch.int64)
+
+    def _draw(
+        self,
+        logits: Tensor,
+        first_token: int,
+        sampling: Sampling,
+        slots: Tensor,
+        positions: Tensor,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        out = slots.new_empty(len(logits), dtype=dtype)
         settings = (sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.seed)
-        self.card.run("sample", logits, *settings, slots, positions, tokens)
-        return tokens
+        self.card.run(
+            "sample", logits, first_token, *settings, slots, positions, out, self.card.multiprocessors
+        )
+        return out

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from moray_kernels.cuda.card import Card
-from moray_kernels.cuda.packing import PackedMatrix, PackedRouter, pack, packed
-from moray_kernels.cuda.tiles import Cublas, Direct, Method, Tiled, candidates
+from moray_kernels.cuda.packing import PANEL_ROWS, PackedMatrix, PackedRouter, pack, packed
+from moray_kernels.cuda.tiles import Cublas, Dense, Method, Tiled, candidates
 from moray_kernels.cuda.tuning import Tuner, bucket
 from moray_kernels.options import KernelError
 from moray_kernels.parameters import Activation, Experts
@@ -21,6 +21,8 @@ from moray_kernels.weights import Weights
 _ACTIVATIONS = {"relu_squared": 1, "silu_gated": 2, "clamped_swiglu": 3}
 _MOST_EXPERTS = 320
 _CHAINED = 8
+# The routing kernel computes the logits of so many tokens, alone or in clusters; cuBLAS does those of more.
+_LONGEST_SCORED, _LONGEST_CLUSTERED = 128, 768
 _LONGEST_TIMED = 1024  # tokens; past it the best guess is good, and timing is slow
 
 
@@ -56,7 +58,9 @@ class Products:
         self._alike: defaultdict[tuple[object, ...], list[weakref.ref[PackedMatrix]]] = defaultdict(list)
         # Zero between layers: routing fills it, and combining clears it.
         self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=card.device)
-        self._random_draw = torch.zeros(1, dtype=torch.int32, device=card.device)
+        self._random_draw = self._counts.new_zeros(1)
+        self._scoring_blocks = self._counts.new_zeros(_LONGEST_SCORED // 8)
+        self._handover = self._counts.new_zeros(2)
 
     def prepare(self, weights: Weights) -> PackedMatrix:
         matrix = pack(self._card, weights)
@@ -99,8 +103,9 @@ class Products:
         first = self._choose(up, layer.activation, len(x), x.dtype, layer)
         second = self._choose(down, None, len(x), x.dtype, layer)
         hidden, results = x.new_empty((assignments, down.depth)), x.new_empty((assignments, down.rows))
-        self._multiply(first, x, up, layer.activation, hidden, routes)
-        self._multiply(second, hidden, down, None, results, routes, routed_earlier=True)
+        handover = self._handover if isinstance(first, Tiled) and self._card.is_hopper else None
+        self._multiply(first, x, up, layer.activation, hidden, routes, handover)
+        self._multiply(second, hidden, down, None, results, routes, handover, is_second=True)
         return results
 
     def route_apart(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Routes:
@@ -124,9 +129,15 @@ class Products:
         )
         logits = x.new_empty((tokens, router.matrix.rows), dtype=torch.float32)
         # Never timed: every rank must get the same bits, or a near-tie would send them to different experts.
-        self._multiply(Direct(8, 1, 12) if tokens <= 128 else Cublas(), x, router.matrix, None, logits)
+        fits_cluster = self._card.is_hopper and router.matrix.rows <= 4 * PANEL_ROWS and router.depth >= 512
+        clustered = fits_cluster and _LONGEST_SCORED < tokens <= _LONGEST_CLUSTERED
+        scored = clustered or tokens <= _LONGEST_SCORED
+        if not scored:
+            self._multiply_with_cublas(x, router.matrix, None, logits)
         self._card.run(
             "route",
+            *(x if scored else None, router.matrix.data, self._scoring_blocks),
+            self._card.shared_bytes() if clustered else 0,
             *(logits, router.rows, router.terms, router.bias, routing.selection_bias),
             *(
                 routing.top_k,
@@ -148,7 +159,8 @@ class Products:
         activation: Activation | None,
         out: Tensor,
         routes: Routes | None = None,
-        routed_earlier: bool = False,
+        handover: Tensor | None = None,
+        is_second: bool = False,
     ) -> None:
         if isinstance(method, Cublas):
             self._multiply_with_cublas(x, matrix, activation, out)
@@ -158,24 +170,19 @@ class Products:
             *(*_encode(activation), x, out),
             *((routes.counts, routes.lists, routes.places) if routes else (None, None, None)),
         )
+        card, layout = self._card, matrix.layout.name
         if isinstance(method, Tiled):
-            blocks, shared_bytes = (
-                self._card.multiprocessors * method.resident,
-                self._card.shared_bytes(method.resident),
+            blocks = card.multiprocessors * method.resident, card.shared_bytes(method.resident)
+            card.run(
+                f"tiled_{layout}", *arguments, method.tokens, method.panels, *blocks, handover, is_second
             )
-            self._card.run(
-                f"tiled_{matrix.layout.name}", *arguments, method.tokens, method.panels, blocks, shared_bytes
-            )
+        elif isinstance(method, Dense):
+            tile = method.tokens, method.panels, method.splits
+            card.run(f"dense_{layout}", *arguments, *tile, card.shared_bytes(method.resident))
         else:
-            shape = (method.tokens, method.strips, method.splits)
-            spreading = method.spreading_bytes(self._card, matrix, len(out))
-            self._card.run(
-                f"direct_{matrix.layout.name}",
-                *arguments,
-                *shape,
-                routed_earlier,
-                spreading,
-            )
+            shape = method.tokens, method.strips, method.splits
+            spreading = method.spreading_bytes(card, matrix, len(out))
+            card.run(f"direct_{layout}", *arguments, *shape, is_second, spreading)
 
     def _multiply_with_cublas(
         self, x: Tensor, matrix: PackedMatrix, activation: Activation | None, out: Tensor
@@ -253,7 +260,7 @@ class Products:
         # A short product's speed depends on how it overlaps its neighbours, so it is timed as in a model:
         # one layer's matrix after another, with a norm between.
         layers = [other for ref in self._alike[_shape_of(matrix)] if (other := ref())]
-        layers = (layers[:_CHAINED] if outputs <= 64 else layers[:1]) or [matrix]
+        layers = (layers[:_CHAINED] if outputs <= (64 if layer else 256) else layers[:1]) or [matrix]
         token, norm_weight = random(1, 2048), torch.ones(2048, device=self._card.device)
 
         def chain(method: Method) -> None:

@@ -14,7 +14,7 @@ _WORDS = {
     "experts": ("route_kernel", "combine_kernel"),
     "ssm": ("simple_", "vertical_", "horizontal_", "deferred_", "scan_", "convolve_", "selective_state"),
     "attention": ("append_", "attend_", "merge_", "unroll_"),
-    "dense": ("direct::", "tiled::", "activate_", "gemm", "gemv", "nvjet", "cublas", "cutlass"),
+    "dense": ("direct::", "tiled::", "dense::", "activate_", "gemm", "gemv", "nvjet", "cublas", "cutlass"),
     "sampling": ("sample_",),
     "collectives": ("nccl",),
 }

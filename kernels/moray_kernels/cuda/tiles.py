@@ -1,5 +1,6 @@
 """The ways to run a product, and which of them are worth trying for a shape."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,14 @@ from moray_kernels.cuda.packing import CHUNK_DEPTH, PANEL_ROWS, PackedMatrix
 _TILED_STATIC_BYTES = 3 * 1024
 _DIRECT_WARP_BYTES = 8 * 1024  # the most in any format
 _STRIP_ROWS = 16
+_DENSE_WARPGROUPS = {
+    16: 8,
+    32: 8,
+    64: 6,
+    88: 5,
+    128: 4,
+    176: 4,
+}  # what the registers hold, by the tile's tokens
 
 
 @dataclass(frozen=True)
@@ -47,27 +56,66 @@ class Tiled:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """See dense.cuh."""
+
+    tokens: int
+    panels: int
+    splits: int = 1
+    resident: int = 1
+    """Each block takes this share of a multiprocessor's shared memory."""
+
+    def fits(self, card: Card, matrix: PackedMatrix) -> bool:
+        chunks = 2 if self.tokens <= 32 and matrix.layout.name != "bf16" else 1
+        stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
+        inbox = math.ceil(self.panels * self.tokens / 2 / self.splits) * (self.splits - 1) * 512
+        needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox
+        return card.is_hopper and matrix.experts == 1 and needed <= card.shared_bytes(self.resident)
+
+
+@dataclass(frozen=True)
 class Cublas:
     pass
 
 
-Method = Direct | Tiled | Cublas
+Method = Direct | Tiled | Dense | Cublas
 
 
 def candidates(card: Card, matrix: PackedMatrix, outputs: int) -> list[Method]:
     """For `outputs` tokens or assignments. The first is the best guess, for when nothing can be timed."""
     tokens = outputs / matrix.experts  # for each expert, on average
+    dense = _dense(card, matrix, outputs) if outputs > 8 else []
     if matrix.plain is not None:
-        if matrix.rows % 2 or tokens > 32:
+        if matrix.rows % 2 or tokens > (64 if dense else 32):
             return [Cublas()]
+        direct = _direct(card, matrix, outputs) if tokens <= (16 if dense else 32) else []
         # A short product gains from overlapping its neighbours, which cuBLAS cannot.
-        short = tokens <= 8 and matrix.nbytes < 4 * card.l2_bytes
-        return [*_direct(card, matrix, outputs)] + ([] if short else [Cublas()])
+        return [*direct] if tokens <= 8 and matrix.nbytes < 4 * card.l2_bytes else [Cublas(), *dense, *direct]
+    if dense:
+        return [*dense, *(_direct(card, matrix, outputs)[:3] if outputs <= 16 else [])]
     tiled = _tiled(card, matrix, tokens)
     if outputs > 64:  # most of a direct product's blocks would find nothing to do
         return [*tiled]
     # A tiled product fills its multiprocessor, so the next kernel cannot start early; one token needs that.
     return [*_direct(card, matrix, outputs), *(tiled[:4] if outputs > 8 else [])]
+
+
+def _dense(card: Card, matrix: PackedMatrix, tokens: int) -> list[Dense]:
+    panels, chunks = math.ceil(matrix.rows / PANEL_ROWS), math.ceil(matrix.depth / CHUNK_DEPTH)
+    cycles = {}  # an estimate, fitted to an H200's timings
+    for size, width, splits in itertools.product(_DENSE_WARPGROUPS, (1, 2, 3, 4), (1, 2, 3, 4, 8)):
+        usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
+        each = math.ceil(math.ceil(panels / width) * math.ceil(tokens / size) * splits / usable)
+        # Room to spare lets the next kernel's blocks start early, but shortens the ring.
+        for share in (2 * each, math.ceil(1.5 * each), each):
+            tile = Dense(size, width, splits, min(share, _DENSE_WARPGROUPS[size] // width))
+            if splits <= chunks and tile.fits(card, matrix):
+                together = min(each, tile.resident)
+                chunk = max(together * width * (size + 40), size + 200) + together * size
+                ending = size * width * (6 if splits > 1 else 2)
+                waves = math.ceil(each / tile.resident)
+                cycles[tile] = each / together * (chunks / splits * chunk + ending) + 3000 * waves
+    return sorted(cycles, key=cycles.__getitem__)[: 16 if tokens <= 64 else 10]
 
 
 def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:
@@ -79,7 +127,11 @@ def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:
         {min(n, chunks) for n in (1, 2, 3, 4, 6, 8, 12, 16)}, key=lambda n: (abs(math.log(n / filling)), n)
     )
     methods = (Direct(tokens, max(1, 4 // n), n) for n in splits)
-    return [method for method in methods if method.fits(card, matrix)][:6]
+    narrow = [method for method in methods if method.fits(card, matrix)][:6]
+    # Strips in one block share their activations in L1.
+    widths = {math.ceil(strips / card.multiprocessors / blocks) for blocks in (1, 2)}
+    wide = (Direct(tokens, n, min(16 // n, chunks)) for n in sorted(widths) if 1 < n <= 8)
+    return narrow + [method for method in wide if method.fits(card, matrix) and method not in narrow]
 
 
 def _tiled(card: Card, matrix: PackedMatrix, tokens: float) -> list[Tiled]:

@@ -1,7 +1,6 @@
 """Chooses among kernels by timing them on this card, and remembers the answers."""
 
 import contextlib
-import gc
 import hashlib
 import json
 import logging
@@ -11,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from moray_kernels.cuda.build import cache_folder
+from moray_kernels.cuda.capture import capture
 from moray_kernels.cuda.card import Card
 
 _log = logging.getLogger(__name__)
@@ -26,16 +26,8 @@ def bucket(tokens: int) -> int:
 def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """As a graph, so that the host's share of a launch, which differs between candidates, is not timed."""
     call()  # compiles, and makes workspaces
-    graph = torch.cuda.CUDAGraph()
-    collecting = gc.isenabled()
-    gc.disable()  # collecting an old graph would break the capture
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
+    with capture() as graph:
         call()
-    finally:
-        graph.capture_end()
-        if collecting:
-            gc.enable()
     return graph
 
 

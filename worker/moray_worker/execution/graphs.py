@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from moray_kernels.cuda.capture import capture
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.warm_up import Progress, padding_plan
 
@@ -30,13 +31,8 @@ def capture_graphs(runner: Runner, progress: Progress) -> None:
             plan = padding_plan(decode_rows=rows, graphed=True)
             # An eager run on this same stream compiles, tunes and makes workspaces, as no capture may.
             runner.run_alone(plan)
-            graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread polls events meanwhile, which the default mode takes for an error.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
+            with capture(pool) as graph:
                 logits = runner.decode(plan)
-            finally:
-                graph.capture_end()
             runner.graphs[rows] = graph, logits
             # The first replay uploads the graph, which a request should not have to wait for.
             runner.run_alone(plan)
@@ -48,13 +44,7 @@ def _capturing_stream() -> Iterator[None]:
     torch.cuda.synchronize()
     gc.collect()
     torch.cuda.empty_cache()
-    collecting = gc.isenabled()
-    gc.disable()  # Collecting an old graph or event during a capture would break the capture.
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # Blocks that the eager runs cached can serve only the side stream.

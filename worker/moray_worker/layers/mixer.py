@@ -1,6 +1,7 @@
 """Attention, Mamba-2 or both, sharing one input product and one output product."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -31,9 +32,11 @@ class Mixer:
             self._operations.linear(x, matrix, out=out)
 
         mixed, outputs = _side_by_side(x, [branch.output_width for branch in self.branches])
+        calls = []
         for branch, cache, out in zip(self.branches, caches, outputs, strict=True):
-            branch.forward(projected[:, : branch.input_width], cache, batch, out)
+            calls.append(partial(branch.forward, projected[:, : branch.input_width], cache, batch, out))
             projected = projected[:, branch.input_width :]
+        self._operations.concurrently(calls)
 
         if len(self._outputs) == 1:
             return self._operations.linear(mixed, self._outputs[0])

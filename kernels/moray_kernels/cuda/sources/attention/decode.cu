@@ -6,7 +6,7 @@
 //   warps ──▶ block ──▶ cluster ──▶ sequence
 //     shared memory   each other's    global memory, by the last cluster to end. That is the slowest step,
 //                     shared memory   so only long sequences get more than one cluster.
-#include "cluster.cuh"
+#include "../common/cluster.cuh"
 #include "decode_warp.cuh"
 #include "rope.cuh"
 
@@ -293,14 +293,8 @@ struct Block {
 
   MORAY_INLINE bool is_last_cluster() const {
     __syncthreads();
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-      unsigned* counter = p.counters + (row * gridDim.x + blockIdx.x) * cluster_blocks + rank;
-      __threadfence();
-      is_last = atomicInc(counter, splits.clusters - 1) == splits.clusters - 1;  // the last one leaves a zero
-      __threadfence();
-    }
-    return __syncthreads_or(is_last);
+    unsigned* counter = p.counters + (row * gridDim.x + blockIdx.x) * cluster_blocks + rank;
+    return __syncthreads_or(threadIdx.x == 0 && count_arrival(counter, splits.clusters));
   }
 
   MORAY_INLINE Partial merge_clusters(int head, int element) const {
@@ -392,8 +386,8 @@ void decode_attention(Tensor q, MaybeTensor k, MaybeTensor v, Tensor out, Tensor
       constexpr int D = decltype(size)::value;
       with_constant<4, kHopper ? 8 : 4>(warps, "warps", [&](auto count) {
         constexpr int kWarps = decltype(count)::value;
-        launch_in_clusters(attend_kernel<Kv, D, kWarps>, grid, cluster_blocks, 32 * kWarps,
-                           sizeof(Memory<Kv, D, kWarps>), arguments);
+        launch(attend_kernel<Kv, D, kWarps>, grid, 32 * kWarps, sizeof(Memory<Kv, D, kWarps>), arguments,
+               dim3(1, 1, cluster_blocks));
       });
     });
   });

@@ -116,23 +116,28 @@ inline void check(cudaError_t status) {
 // Launches on the framework's current stream. On Hopper the kernel may start before its predecessor
 // ends, so until wait_for_inputs() it reads only what no kernel here writes: weights, and the batch's tables.
 template <typename Arguments>
-void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes, const Arguments& arguments) {
+void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes, const Arguments& arguments,
+            dim3 cluster = {}) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   int device;
   check(cudaGetDevice(&device));
   if (shared_bytes > 32 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const int cluster_blocks = cluster.x * cluster.y * cluster.z;
+  if (cluster_blocks > 8) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   cudaLaunchConfig_t config{};
   config.gridDim = grid;
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device));
-  config.attrs = &overlap;
-  config.numAttrs = kHopper ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = kHopper ? 1 + (cluster_blocks > 1) : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments));
 }
 

@@ -47,6 +47,9 @@ MORAY_INLINE float2 unpack(uint32_t packed) {
   }
 }
 
+MORAY_INLINE float4 as_float4(const float (&v)[4]) { return {v[0], v[1], v[2], v[3]}; }
+MORAY_INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 // Eight floats: what one 16-byte access to 16-bit values holds.
 struct Octet {
   float values[8];
@@ -77,6 +80,13 @@ struct Octet {
   MORAY_INLINE void store(float* target) const {
     store_as(target, quad(0));
     store_as(target + 4, quad(1));
+  }
+
+  MORAY_INLINE Octet times(float factor) const {
+    Octet scaled;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scaled[i] = factor * values[i];
+    return scaled;
   }
 
   MORAY_INLINE float dot(const Octet& other) const {
@@ -141,6 +151,9 @@ MORAY_INLINE T running_sum(T value, int lane) {
 
 // Tells the compiler that all lanes have this value, so that it may use the uniform registers for it.
 MORAY_INLINE int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The compiler would rather compute an address again in each turn of a loop than keep it; it cannot see through this.
+MORAY_INLINE uint32_t kept_in_register(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
 
 // Over a block of whole warps; all threads get the result. Zero must be neutral for `combine`.
 template <typename T, typename Operation = Sum>

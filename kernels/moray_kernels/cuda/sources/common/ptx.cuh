@@ -35,6 +35,19 @@ MORAY_INLINE void begin_long_kernel() {
 
 MORAY_INLINE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// How L2 treats a bulk copy. Data that is read once goes first, and so leaves in L2 what small kernels will wait for.
+// copy_async takes no policy: CUDA 13.0 can compile that to an illegal instruction.
+struct CachePolicy {
+  uint64_t bits;
+
+  MORAY_INLINE CachePolicy(bool read_once) {
+    uint64_t first, usual;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+    bits = read_once ? first : usual;
+  }
+};
+
 // For data that is read once: it leaves L1 to the data that is read again.
 MORAY_INLINE uint4 load_streaming(const void* source) {
   uint4 v;
@@ -42,6 +55,39 @@ MORAY_INLINE uint4 load_streaming(const void* source) {
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(source));
   return v;
+}
+
+// Safe before wait_for_inputs(), since L2 stays coherent.
+MORAY_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+MORAY_INLINE uint32_t load_half_word(const void* source) {
+  uint32_t word;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(source));
+  return word;
+}
+
+// Leaves `v` as it is unless `wanted`.
+MORAY_INLINE void load_if(bool wanted, uint4& v, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(source), "r"(int(wanted)));
+}
+
+// True for the last of `expected` callers, who then sees all that the others had written. The count ends at zero.
+MORAY_INLINE bool count_arrival(unsigned* count, unsigned expected) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(expected - 1)
+               : "memory");
+  return before == expected - 1;
+}
+
+// Later reads see all that the writer of this value had written before it.
+MORAY_INLINE int load_acquiring(const int* source) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
 }
 
 // Copies 16 bytes to shared memory without passing through registers; writes zeros if not `valid`.
@@ -105,6 +151,30 @@ MORAY_INLINE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
                : "memory");
 }
 
+MORAY_INLINE void store_shared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Of one 8x8 matrix in that layout.
+MORAY_INLINE uint32_t transposed(uint32_t matrix) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+#ifdef MORAY_HOPPER
+MORAY_INLINE void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+MORAY_INLINE void store_matrices_transposed(uint32_t address, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+#endif
+
 // d (16x8) += a (16x16) * b (16x8). Lane 4g+t holds, with k = 2t and 2t+1 in one register:
 //   a: [g][k], [g+8][k], [g][k+8], [g+8][k+8]     b: [k][g], [k+8][g]
 //   d: [g][2t], [g][2t+1], [g+8][2t], [g+8][2t+1]
@@ -129,12 +199,8 @@ MORAY_INLINE float exp2_fast(float x) {
   return x;
 }
 
-// Like __syncthreads(), for warps that come to it from different places in the code.
+// Like __syncthreads(), for only so many of the block's threads.
 MORAY_INLINE void meet_block(int threads) { asm volatile("barrier.sync 2, %0;" ::"r"(threads) : "memory"); }
-
-// A block-wide barrier at which some warps only announce themselves, and carry on.
-MORAY_INLINE void signal_block(int threads) { asm volatile("barrier.arrive 1, %0;" ::"r"(threads) : "memory"); }
-MORAY_INLINE void wait_for_signal(int threads) { asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory"); }
 
 // An mbarrier in shared memory. Its phase flips each time all expected arrivals and bytes have come.
 struct Barrier {
@@ -170,12 +236,18 @@ struct Barrier {
   }
 
 #ifdef MORAY_HOPPER
-  // One thread has the copy engine move a whole run of bytes; the phase cannot end before they land.
-  MORAY_INLINE void copy_in_bulk(uint32_t target, const void* source, int bytes) const {
+  // The phase cannot end before so many more bytes have landed.
+  MORAY_INLINE void expect_bytes(int bytes) const {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  // One thread has the copy engine move a whole run of bytes.
+  MORAY_INLINE void copy_in_bulk(uint32_t target, const void* source, int bytes, CachePolicy policy = false) const {
+    expect_bytes(bytes);
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-        "l"(source), "r"(bytes), "r"(address)
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(target),
+        "l"(source), "r"(bytes), "r"(address), "l"(policy.bits)
         : "memory");
   }
 #endif

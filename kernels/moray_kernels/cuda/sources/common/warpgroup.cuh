@@ -31,6 +31,23 @@ struct SharedMatrix {
     load_matrices_transposed(a, at(row + (lane >> 4) * 8 + (lane & 7), column + (lane & 8)));
   }
 
+  // The ways back.
+  MORAY_INLINE void store(const uint32_t (&a)[4], int row, int column, int lane) const {
+#ifdef MORAY_HOPPER
+    store_matrices(at(row + (lane & 15), column + (lane >> 4) * 8), a);
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_shared(at(row + i % 2 * 8 + lane / 4, column + i / 2 * 8) + lane % 4 * 4, a[i]);
+#endif
+  }
+  MORAY_INLINE void store_transposed(const uint32_t (&a)[4], int row, int column, int lane) const {
+#ifdef MORAY_HOPPER
+    store_matrices_transposed(at(row + (lane >> 4) * 8 + (lane & 7), column + (lane & 8)), a);
+#else
+    store({transposed(a[0]), transposed(a[2]), transposed(a[1]), transposed(a[3])}, row, column, lane);
+#endif
+  }
+
   // For the slab and group of eight rows that (`row`, `column`) is in. Only Transposed products use the slab's size.
   MORAY_INLINE uint64_t descriptor(int row, int column) const {
     const int offset = column / kSlabColumns * kSlabBytes + row * kRowBytes + column % kSlabColumns * 2;

@@ -13,7 +13,7 @@ namespace moray {
 #endif
 
 // Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight rows that lie 1024 bytes apart.
-// The address is in units of 16 bytes. Without clusters it has no bits above those of its field.
+// The address is in units of 16 bytes. A block's rank in its cluster falls in a field that these rows ignore.
 MORAY_INLINE uint64_t swizzled_rows_descriptor(uint32_t address) {
   return address | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }

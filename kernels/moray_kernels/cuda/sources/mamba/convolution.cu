@@ -47,6 +47,10 @@ __global__ void __launch_bounds__(kThreads) convolve_decode_kernel(Arguments p) 
   const int channel = 8 * (blockIdx.x * kThreads + threadIdx.x);
   Filter filter(p, min(channel, p.channels - 8));
   int slot = p.slots[blockIdx.y];
+  if (kHopper && channel < p.channels) {
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i) prefetch_to_l2(p.kept(slot, i) + channel);
+  }
   begin_short_kernel();
   if (channel >= p.channels) return;
   // In a large batch a thread serves several rows, since its weights are more bytes than one row's data.

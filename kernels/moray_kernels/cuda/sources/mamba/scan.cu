@@ -1,336 +1,375 @@
-// The chunked scan for prefill. A block walks one sequence for some rows of one head, 64 tokens at a time,
+// The chunked scan for prefill. A block walks one sequence for 64 rows of one head, 64 tokens at a time,
 // and the state never leaves its registers. With L[t] the running sum of A * step within the chunk:
 //
-//   y[t] = exp(L[t]) * S · C[t]                                   four state warps
-//        + sum over s <= t of exp(L[t] - L[s]) * step[s] * (C[t] · B[s]) * x[s] + D * x[t]    four token warps
-//   S    = exp(L[last]) * S + sum over s of exp(L[last] - L[s]) * step[s] * x[s] ⊗ B[s]       the state warps
+//   pairs[t][s] = exp(L[t] - L[s]) * step[s] * (C[t] · B[s]), for s <= t          the preparing warpgroup
+//   y[t] = exp(L[t]) * S · C[t] + sum over s of pairs[t][s] * x[s] + D * x[t]     the state's warpgroup
+//   S    = exp(L[last]) * S + sum over s of exp(L[last] - L[s]) * step[s] * x[s] ⊗ B[s]
 //
-// The sums that mma() leaves are already laid out as its A operand, so neither the state nor the matrix
-// of token pairs is ever moved between lanes.
+// Only S passes from chunk to chunk, so everything else is fetched and prepared ahead, in a ring of stages.
+#include "../common/tensor_copy.cuh"
 #include "state.cuh"
 
 namespace moray {
 namespace {
 
 constexpr int kChunk = 64;
-constexpr int kThreads = 256;
-constexpr int kPad = 8;  // keeps ldmatrix's eight rows in different banks
+constexpr int kBlockRows = 64;
+constexpr int kMaxStages = 4;
+
+using Chunk = SharedMatrix<kChunk>;  // a row for each token
 
 struct Arguments : Recurrence {
   const PrefillRow* rows;
-  int stages;  // 2 fetches the next chunk during this one; 1 is for cards with little shared memory
-};
-
-struct Decays {
-  float log2_decay[kChunk], step[kChunk], to_end[kChunk];
-};
-
-template <int N, int BlockRows>
-struct Shared {
-  static constexpr int kParts = 64 / BlockRows;  // state warps that share a row, each with N / kParts columns
-  struct Stage {
-    bf16 b[kChunk][N + kPad], c[kChunk][N + kPad], x[kChunk][BlockRows + kPad];
-  };
-  Decays decays[2];
-  float from_state[kParts][kChunk][BlockRows + 4];
-  Stage stages[2];
+  int stages;
+  CUtensorMap slabs;  // of xbc
 };
 
 // The block's part of the work.
 struct Place {
   PrefillRow sequence;
   int head, first_row, rows;  // first_row counts through all heads
-  float skip, dt_bias, decay_rate;
 };
 
-// Copies `Width` columns of a chunk's tokens; tokens past the end become zeros, and are not read.
-template <int Width>
-MORAY_INLINE void fetch_columns(bf16 (&target)[kChunk][Width + kPad], const bf16* first_token, uint32_t stride,
-                                int tokens, int columns) {
-  constexpr int kAtOnce = kThreads / (Width / 8);
-  const int t = threadIdx.x / (Width / 8), column = threadIdx.x % (Width / 8) * 8;
-  const bf16* source = first_token + (t * stride + min(column, columns - 8));
-#pragma unroll
-  for (int down = 0; down < kChunk; down += kAtOnce) {
-    copy_async(shared_address(&target[t][column]) + down * sizeof(target[0]), source + uint64_t{stride} * down,
-               t + down < tokens);
+// Tokens past the end have step 0, and so change nothing.
+struct Decays {
+  float target[kChunk], source[kChunk];  // a pair's weight is 2^(target[t] + source[s])
+  float from_start[kChunk], to_end[kChunk];
+};
+
+struct StageHeader {
+  Decays decays;
+  uint64_t barriers[3];
+};
+
+// One thread's place in the ring.
+template <int N>
+struct Stage {
+  static constexpr int kSlabs = N / kSlabColumns, kBytes = (2 * kSlabs + 2) * Chunk::kSlabBytes;
+  uint32_t memory;
+  StageHeader* header;
+  int index = 0, phase = 0;
+
+  MORAY_INLINE Chunk slab(int n) const { return {memory + n * Chunk::kSlabBytes}; }
+  MORAY_INLINE Chunk b() const { return slab(0); }
+  MORAY_INLINE Chunk c() const { return slab(kSlabs); }
+  MORAY_INLINE Chunk x() const { return slab(2 * kSlabs); }
+  MORAY_INLINE Chunk pairs() const { return slab(2 * kSlabs + 1); }
+  MORAY_INLINE Barrier fetched() const { return {shared_address(&header->barriers[0])}; }
+  MORAY_INLINE Barrier paired() const { return {shared_address(&header->barriers[1])}; }
+  MORAY_INLINE Barrier drained() const { return {shared_address(&header->barriers[2])}; }
+
+  MORAY_INLINE void advance(int stages) {
+    const int step = index + 1 == stages ? -index : 1;
+    memory += step * kBytes, header += step, index += step, phase ^= index == 0;
   }
-}
+};
 
-template <int N, int BlockRows>
-MORAY_INLINE void fetch_chunk(const Arguments& p, const Place& place, int first,
-                              typename Shared<N, BlockRows>::Stage& stage) {
-  const int group = p.group_of(place.head), token = place.sequence.first_token + first,
-            tokens = place.sequence.length - first;
-  fetch_columns<N>(stage.c, p.c(token, group), p.xbc.stride, tokens, N);
-  fetch_columns<N>(stage.b, p.b(token, group), p.xbc.stride, tokens, N);
-  fetch_columns<BlockRows>(stage.x, p.xbc[token] + place.first_row, p.xbc.stride, tokens, place.rows);
-  commit_copies();
-}
+template <int N>
+struct Preparer {
+  const Arguments& p;
+  const Place& place;
+  int warp, lane;
+  float dt_bias, log2_rate;
+  uint32_t next_dt[2];  // as loaded: any conversion would wait for the load
 
-// One warp, two tokens a lane. They are read a chunk before they are needed, to hide the latency.
-MORAY_INLINE bf16x2 read_dt(const Arguments& p, const Place& place, int first, int lane) {
-  const auto of_token = [&](int t) {
-    return p.dt[place.sequence.first_token + min(t, place.sequence.length - 1)][place.head];
-  };
-  return {of_token(first + 2 * lane), of_token(first + 2 * lane + 1)};
-}
-
-// Tokens past the end get step 0, and so change nothing.
-MORAY_INLINE void compute_decays(const Place& place, int first, bf16x2 dt, Decays& decays, int lane) {
-  float steps[2];
+  // Two tokens a lane. They are read a chunk before they are needed, to hide the latency.
+  MORAY_INLINE void request_dt(int first) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float step = softplus(__bfloat162float(i ? dt.y : dt.x) + place.dt_bias);
-    steps[i] = first + 2 * lane + i < place.sequence.length ? step : 0;
+    for (int i = 0; i < 2; ++i) {
+      const int t = min(first + 2 * lane + i, place.sequence.length - 1);
+      next_dt[i] = load_half_word(p.dt[place.sequence.first_token + t] + place.head);
+    }
   }
-  const float running = running_sum(steps[0] + steps[1], lane);
-  const float rate = place.decay_rate * kLog2e, total = __shfl_sync(kAllLanes, running, 31);
+
+  MORAY_INLINE void compute_decays(int first, Decays& decays) const {
+    float steps[2];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float so_far = i ? running : running - steps[1];
-    decays.log2_decay[2 * lane + i] = rate * so_far;
-    decays.step[2 * lane + i] = steps[i];
-    decays.to_end[2 * lane + i] = steps[i] * exp2f(fminf(rate * (total - so_far), 0));
+    for (int i = 0; i < 2; ++i) {
+      const float step = softplus(unpack(next_dt[i]).x + dt_bias);
+      steps[i] = first + 2 * lane + i < place.sequence.length ? step : 0;
+    }
+    const float running = running_sum(steps[0] + steps[1], lane), total = __shfl_sync(kAllLanes, running, 31);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float so_far = i ? running : running - steps[1];
+      decays.target[2 * lane + i] = log2_rate * so_far;
+      decays.source[2 * lane + i] = __log2f(steps[i]) - log2_rate * so_far;
+      decays.from_start[2 * lane + i] = exp2_fast(log2_rate * so_far);
+      decays.to_end[2 * lane + i] = steps[i] * exp2_fast(fminf(log2_rate * (total - so_far), 0));
+    }
   }
-}
 
-// 16 rows of the state, or half of their columns, as sums of mma().
-template <int N, int BlockRows>
-struct StateWarp {
-  using Memory = Shared<N, BlockRows>;
-  static constexpr int kColumns = N / Memory::kParts;
-  int lane, part, row, column;
-  float state[kColumns / 8][4] = {};
+  // Each warp has the copy engine fetch some slabs.
+  MORAY_INLINE void copy_whole_chunk(int first, const Stage<N>& stage) const {
+    if (!elect_one()) return;
+    fence_for_async_units();  // y was turned round here
+    const int token = place.sequence.first_token + first, b = p.heads * p.head_size + p.group_of(place.head) * N;
+    const auto copy = [&](int slab, int column) {
+      copy_slab(stage.slab(slab), p.slabs, token, column, stage.fetched());
+    };
+    if (warp < stage.kSlabs) {
+      copy(warp, b + warp * kSlabColumns);
+      copy(stage.kSlabs + warp, b + p.groups * N + warp * kSlabColumns);
+    }
+    if (warp == 3) copy(2 * stage.kSlabs, place.first_row);
+  }
 
-  MORAY_INLINE StateWarp(int warp, int lane)
-      : lane(lane), part(warp % Memory::kParts), row(warp / Memory::kParts * 16), column(part * kColumns) {}
+  // Eight lanes copy a token's line of a slab. Tokens past the end, which are another sequence's, become zeros.
+  MORAY_INLINE void copy_by_lanes(int first, const Stage<N>& stage) const {
+    const int column = lane % 8 * 8, group = p.group_of(place.head);
+#pragma unroll 1
+    for (int t = 4 * warp + lane / 8; t < kChunk; t += 16) {
+      const bool exists = first + t < place.sequence.length;
+      const int token = place.sequence.first_token + (exists ? first + t : 0);
+      const bf16 *b = p.b(token, group) + column, *c = p.c(token, group) + column;
+      const uint32_t offset = Chunk{}.at(t, column);
+#pragma unroll
+      for (int across = 0; across < N; across += kSlabColumns) {
+        copy_async(stage.b().at(0, across) + offset, b + across, exists);
+        copy_async(stage.c().at(0, across) + offset, c + across, exists);
+      }
+      copy_async(stage.x().address + offset, p.xbc[token] + place.first_row + min(column, place.rows - 8), exists);
+    }
+  }
+
+  MORAY_INLINE void fetch(int first, const Stage<N>& stage) {
+    stage.drained().wait(stage.phase ^ 1);
+    kHopper&& first + kChunk <= place.sequence.length ? copy_whole_chunk(first, stage) : copy_by_lanes(first, stage);
+    stage.fetched().arrive_after_copies();
+    if (warp != 0) return;  // the first warp has the fewest pairs of tokens
+    compute_decays(first, stage.header->decays);
+    stage.fetched().arrive();
+    request_dt(first + kChunk);
+  }
+
+  MORAY_INLINE void pair_tokens(const Stage<N>& stage) const {
+    stage.fetched().wait(stage.phase);
+    uint32_t c[N / 16][4];
+#pragma unroll
+    for (int k = 0; k < N / 16; ++k) stage.c().load(c[k], 16 * warp, 16 * k, lane);
+    float overlaps[kChunk / 8][4];
+    pin(c);
+    wgmma_begin();
+    multiply_by_rows<kChunk, false>(overlaps, c[0], stage.b(), 0, 0);
+#pragma unroll
+    for (int k = 1; k < N / 16; ++k) multiply_by_rows<kChunk>(overlaps, c[k], stage.b(), 0, 16 * k);
+    wgmma_commit();
+    const Decays& decays = stage.header->decays;
+    const int t = 16 * warp + lane / 4;
+    const float targets[2] = {decays.target[t], decays.target[t + 8]};
+    wgmma_wait();
+    pin(overlaps);
+
+#pragma unroll
+    for (int square = 0; square < kChunk / 16; ++square) {
+      uint32_t pairs[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (square > warp) break;
+        const int half = i % 2, s = 16 * square + i / 2 * 8 + lane % 4 * 2;
+        const float2 sources = load_as<float2>(&decays.source[s]);
+        const float* overlap = overlaps[2 * square + i / 2] + 2 * half;
+        pairs[i] = pack(s <= t + 8 * half ? overlap[0] * exp2_fast(targets[half] + sources.x) : 0,
+                        s < t + 8 * half ? overlap[1] * exp2_fast(targets[half] + sources.y) : 0);
+      }
+      stage.pairs().store(pairs, 16 * warp, 16 * square, lane);
+    }
+    stage.paired().arrive();
+  }
+
+  MORAY_INLINE void run(Stage<N> pairing) {
+    Stage<N> fetching = pairing;
+    int fetched = 0;
+    const auto fetch_up_to = [&](int end) {
+#pragma unroll 1
+      for (; fetched < min(end, place.sequence.length); fetched += kChunk) {
+        fetch(fetched, fetching);
+        fetching.advance(p.stages);
+      }
+    };
+    if (warp == 0) request_dt(0);
+    // Refilling a stage waits for the state's warpgroup, so where the ring allows it the pairs stay a chunk ahead.
+    const int ahead = (p.stages > 2 ? p.stages - 1 : p.stages) * kChunk;
+    for (int first = 0; first < place.sequence.length; first += kChunk) {
+      fetch_up_to(first + ahead);
+      pair_tokens(pairing);
+      pairing.advance(p.stages);
+    }
+  }
+};
+
+// Each warp keeps 16 rows of the state as sums of the tensor cores, and computes y as [row][token].
+template <int N>
+struct StateKeeper {
+  const Arguments& p;
+  const Place& place;
+  int row, lane;  // row: the warp's first, within the block
+  float skip;
+  float state[N / 8][4] = {};
 
   template <typename State, bool Store>
-  MORAY_INLINE void exchange(const Arguments& p, const Place& place) {
+  MORAY_INLINE void exchange() {
     if (row >= place.rows) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      State* memory =
-          p.state_row<State>(place.sequence.slot, place.first_row + row + lane / 4 + 8 * half) + column + lane % 4 * 2;
+      State* memory = p.state_row<State>(place.sequence.slot, place.first_row + row + lane / 4 + 8 * half);
 #pragma unroll
-      for (int tile = 0; tile < kColumns / 8; ++tile) {
+      for (int tile = 0; tile < N / 8; ++tile) {
         float &even = state[tile][2 * half], &odd = state[tile][2 * half + 1];
-        if constexpr (Store && sizeof(State) == 4) {
-          store_as(memory + 8 * tile, float2{even, odd});
-        } else if constexpr (Store) {
-          store_as(memory + 8 * tile, pack<State>(even, odd));
+        State* pair = memory + 8 * tile + lane % 4 * 2;
+        if constexpr (Store) {
+          store_pair(pair, even, odd);
         } else {
-          float2 pair;
-          if constexpr (sizeof(State) == 4)
-            pair = load_as<float2>(memory + 8 * tile);
-          else
-            pair = unpack<State>(load_as<uint32_t>(memory + 8 * tile));
-          even = pair.x, odd = pair.y;
+          const float2 loaded = load_pair(pair);
+          even = loaded.x, odd = loaded.y;
         }
       }
     }
   }
 
-  // S · C for every token of the chunk.
-  MORAY_INLINE void read_out(const typename Memory::Stage& stage, Memory& memory) const {
-    constexpr int kAtOnce = N == 128 && BlockRows == 64 ? 32 : 64;  // tokens; as many as the registers allow
-#pragma unroll 1
-    for (int first = 0; first < kChunk; first += kAtOnce) {
-      float y[kAtOnce / 8][4] = {};
-#pragma unroll
-      for (int k = 0; k < kColumns / 16; ++k) {
-        const float (&low)[4] = state[2 * k], (&high)[4] = state[2 * k + 1];
-        const uint32_t a[4] = {pack(low[0], low[1]), pack(low[2], low[3]), pack(high[0], high[1]),
-                               pack(high[2], high[3])};
-#pragma unroll
-        for (int pair = 0; pair < kAtOnce / 16; ++pair) {
-          uint32_t c[4];
-          load_matrices(
-              c, shared_address(
-                     &stage.c[first + 16 * pair + lane / 16 * 8 + lane % 8][column + 16 * k + lane / 8 % 2 * 8]));
-          mma(y[2 * pair], a, c[0], c[1]);
-          mma(y[2 * pair + 1], a, c[2], c[3]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce / 2; ++i) {
-        memory.from_state[part][first + i / 4 * 8 + lane % 4 * 2 + i % 2][row + lane / 4 + i / 2 % 2 * 8] =
-            y[i / 4][i % 4];
-      }
-    }
+  // The lane's two tokens in an octet.
+  MORAY_INLINE float2 of_tokens(const float (&values)[kChunk], int octet) const {
+    return load_as<float2>(&values[8 * octet + lane % 4 * 2]);
   }
 
-  MORAY_INLINE void advance(const typename Memory::Stage& stage, const Decays& decays) {
-    const float decay = exp2f(decays.log2_decay[kChunk - 1]);
+  // Leaves S · C in y, and moves S on. A slab is narrowed and decayed while the one before is multiplied.
+  MORAY_INLINE void advance(float (&y)[kChunk / 8][4], const Stage<N>& stage) {
+    const Decays& decays = stage.header->decays;
+    uint32_t inputs[kChunk / 16][4], narrowed[2][4][4];
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) state[i / 4][i % 4] *= decay;
-#pragma unroll
-    for (int first = 0; first < kChunk; first += 16) {
-      uint32_t x[4];
-      load_matrices_transposed(x, shared_address(&stage.x[first + lane / 16 * 8 + lane % 8][row + lane / 8 % 2 * 8]));
+    for (int k = 0; k < kChunk / 16; ++k) {
+      stage.x().load_transposed(inputs[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 pair = unpack(x[i]), weight = load_as<float2>(&decays.to_end[first + i / 2 * 8 + lane % 4 * 2]);
-        x[i] = pack(pair.x * weight.x, pair.y * weight.y);
-      }
-#pragma unroll
-      for (int pair = 0; pair < kColumns / 16; ++pair) {
-        uint32_t b[4];
-        load_matrices_transposed(b, shared_address(&stage.b[first + lane % 16][column + 16 * pair + lane / 16 * 8]));
-        mma(state[2 * pair], x, b[0], b[1]);
-        mma(state[2 * pair + 1], x, b[2], b[3]);
+        const float2 x = unpack(inputs[k][i]), weights = of_tokens(decays.to_end, 2 * k + i / 2);
+        inputs[k][i] = pack(x.x * weights.x, x.y * weights.y);
       }
     }
+    pin(inputs);
+    const float decay = decays.from_start[kChunk - 1];
+#pragma unroll
+    for (int slab = 0; slab < N / kSlabColumns; ++slab) {
+      float (*columns)[4] = state + 8 * slab;
+      uint32_t (&old)[4][4] = narrowed[slab % 2];
+      if (slab >= 2) wgmma_wait<2>();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) narrow_to_operand(old[k], columns + 2 * k);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) pin(columns[i / 4][i % 4] *= decay);
+      pin(old);
+      wgmma_begin();
+      if (slab == 0) multiply_by_rows<kChunk, false>(y, old[0], stage.c(), 0, 0);
+#pragma unroll
+      for (int k = slab == 0; k < 4; ++k) multiply_by_rows<kChunk>(y, old[k], stage.c(), 0, 64 * slab + 16 * k);
+      wgmma_commit();
+#pragma unroll
+      for (int k = 0; k < 4; ++k) multiply_by_columns<64>(columns, inputs[k], stage.b(), 16 * k, 64 * slab);
+      wgmma_commit();
+    }
+    wgmma_wait<1>();
+    pin(y);
+  }
+
+  MORAY_INLINE void add_own_chunk(float (&y)[kChunk / 8][4], const Stage<N>& stage) {
+    uint32_t x[kChunk / 16][4];
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) {
+      stage.x().load_transposed(x[k], 16 * k, row, lane);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 own = unpack(x[k][i]), decay = of_tokens(stage.header->decays.from_start, 2 * k + i / 2);
+        float* sums = y[2 * k + i / 2] + i % 2 * 2;
+        sums[0] = sums[0] * decay.x + skip * own.x, sums[1] = sums[1] * decay.y + skip * own.y;
+      }
+    }
+    stage.paired().wait(stage.phase);
+    fence_for_async_units();
+    pin(x), pin(y);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) multiply_by_rows<kChunk>(y, x[k], stage.pairs(), 0, 16 * k);
+    wgmma_commit();
+    wgmma_wait();
+    pin(y), pin(state);
+  }
+
+  // y is turned round in the place of the warp's own x, so that a token's 16 rows leave as one sector.
+  MORAY_INLINE void emit(const float (&y)[kChunk / 8][4], const Stage<N>& stage, int first) const {
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) {
+      uint32_t narrowed[4];
+      narrow_to_operand(narrowed, y + 2 * k);
+      stage.x().store_transposed(narrowed, 16 * k, row, lane);
+    }
+    __syncwarp();
+    const int column = row + lane % 2 * 8;
+    uint32_t octets[kChunk / 16][4];
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) load_shared(octets[k], stage.x().at(16 * k + lane / 2, column));
+    stage.drained().arrive();
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) {
+      const int t = first + 16 * k + lane / 2;
+      if (t >= place.sequence.length || row >= place.rows) break;
+      store_as(p.y[place.sequence.first_token + t] + place.first_row + column,
+               uint4{octets[k][0], octets[k][1], octets[k][2], octets[k][3]});
+    }
+  }
+
+  template <typename State>
+  MORAY_INLINE void run(Stage<N> stage) {
+    if (place.sequence.has_state) exchange<State, false>();
+    for (int first = 0; first < place.sequence.length; first += kChunk) {
+      float y[kChunk / 8][4];
+      stage.fetched().wait(stage.phase);
+      advance(y, stage);
+      add_own_chunk(y, stage);
+      emit(y, stage, first);
+      stage.advance(p.stages);
+    }
+    exchange<State, true>();
   }
 };
 
-// The outputs of the chunk's tokens 16 * Index to 16 * Index + 15.
-template <int N, int BlockRows, int Index>
-MORAY_INLINE void emit_tokens(const Arguments& p, const Place& place, int first, const Shared<N, BlockRows>& memory,
-                              const typename Shared<N, BlockRows>::Stage& stage, const Decays& decays, int lane) {
-  float overlaps[2 * Index + 2][4] = {};  // C[t] · B[s]
-#pragma unroll 8
-  for (int k = 0; k < N; k += 16) {
-    uint32_t c[4];
-    load_matrices(c, shared_address(&stage.c[16 * Index + lane % 16][k + lane / 16 * 8]));
-#pragma unroll
-    for (int source = 0; source <= Index; ++source) {
-      uint32_t b[4];
-      load_matrices(b, shared_address(&stage.b[16 * source + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * 8]));
-      mma(overlaps[2 * source], c, b[0], b[1]);
-      mma(overlaps[2 * source + 1], c, b[2], b[3]);
-    }
+template <typename State, int N>
+__global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __grid_constant__ Arguments p) {
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t stages[];
+  const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
+  StageHeader* headers = reinterpret_cast<StageHeader*>(stages + p.stages * Stage<N>::kBytes);
+  if (threadIdx.x < p.stages) {
+    const Stage<N> mine{0, headers + threadIdx.x};
+    mine.fetched().expect_arrivals(kWarpgroupThreads + 32);
+    mine.paired().expect_arrivals(kWarpgroupThreads);
+    mine.drained().expect_arrivals(kWarpgroupThreads);
+    fence_for_async_units();
   }
-
-  const int tokens[2] = {16 * Index + lane / 4, 16 * Index + lane / 4 + 8};
-  const float log2_decay[2] = {decays.log2_decay[tokens[0]], decays.log2_decay[tokens[1]]};
-  float y[BlockRows / 8][4] = {};
-#pragma unroll
-  for (int source = 0; source <= Index; ++source) {
-    uint32_t a[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int half = i % 2, s = 16 * source + i / 2 * 8 + lane % 4 * 2;
-      const float2 earlier = load_as<float2>(&decays.log2_decay[s]), step = load_as<float2>(&decays.step[s]);
-      const float* overlap = overlaps[2 * source + i / 2] + 2 * half;
-      const float even = overlap[0] * step.x * exp2_fast(log2_decay[half] - earlier.x);
-      const float odd = overlap[1] * step.y * exp2_fast(log2_decay[half] - earlier.y);
-      a[i] = source < Index ? pack(even, odd) : pack(s <= tokens[half] ? even : 0, s < tokens[half] ? odd : 0);
-    }
-#pragma unroll
-    for (int pair = 0; pair < BlockRows / 16; ++pair) {
-      uint32_t x[4];
-      load_matrices_transposed(x, shared_address(&stage.x[16 * source + lane % 16][16 * pair + lane / 16 * 8]));
-      mma(y[2 * pair], a, x[0], x[1]);
-      mma(y[2 * pair + 1], a, x[2], x[3]);
-    }
-  }
-
-  wait_for_signal(kThreads);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int t = tokens[half];
-    if (first + t >= place.sequence.length) break;
-    const float decay = exp2_fast(log2_decay[half]);
-    bf16* out = p.y[place.sequence.first_token + first + t] + place.first_row;
-#pragma unroll
-    for (int tile = 0; tile < BlockRows / 8; ++tile) {
-      const int row = 8 * tile + lane % 4 * 2;
-      const float2 x = unpack(load_as<uint32_t>(&stage.x[t][row]));
-      float even = y[tile][2 * half] + place.skip * x.x, odd = y[tile][2 * half + 1] + place.skip * x.y;
-#pragma unroll
-      for (int part = 0; part < Shared<N, BlockRows>::kParts; ++part) {
-        const float2 earlier = load_as<float2>(&memory.from_state[part][t][row]);
-        even += decay * earlier.x, odd += decay * earlier.y;
-      }
-      if (row < place.rows) store_as(out + row, pack(even, odd));
-    }
-  }
-}
-
-// Both kinds of warp run this loop, and meet at its barriers.
-template <int N, int BlockRows, typename Work>
-MORAY_INLINE void for_each_chunk(const Arguments& p, const Place& place, Shared<N, BlockRows>& memory, Work work) {
-  for (int first = 0, parity = 0; first < place.sequence.length; first += kChunk, parity ^= 1) {
-    const bool more = first + kChunk < place.sequence.length;
-    wait_for_copies<0>();
-    meet_block(kThreads);
-    if (more && p.stages == 2) fetch_chunk<N, BlockRows>(p, place, first + kChunk, memory.stages[parity ^ 1]);
-    work(first, memory.stages[p.stages == 2 ? parity : 0], parity);
-    if (more && p.stages == 1) {
-      meet_block(kThreads);
-      fetch_chunk<N, BlockRows>(p, place, first + kChunk, memory.stages[0]);
-    }
-  }
-  meet_block(kThreads);  // no warp leaves while others still count on it at a barrier
-}
-
-template <typename State, int N, int BlockRows>
-__global__ void __launch_bounds__(kThreads, N == 256 || BlockRows == 32 ? 1 : 2) scan_kernel(Arguments p) {
-  extern __shared__ __align__(16) uint8_t bytes[];
-  auto& memory = *reinterpret_cast<Shared<N, BlockRows>*>(bytes);
+  const int head = blockIdx.y, offset = blockIdx.x * kBlockRows;
+  Place place{p.rows[blockIdx.z], head, head * p.head_size + offset, min(kBlockRows, p.head_size - offset)};
+  place.sequence.length = same_in_warp(place.sequence.length);
+  __syncthreads();
   begin_long_kernel();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, offset = blockIdx.x * BlockRows;
-  const Place place{p.rows[blockIdx.z],
-                    int(blockIdx.y),
-                    int(blockIdx.y) * p.head_size + offset,
-                    min(BlockRows, p.head_size - offset),
-                    p.skip[blockIdx.y],
-                    p.dt_bias[blockIdx.y],
-                    p.decay_rate[blockIdx.y]};
-  fetch_chunk<N, BlockRows>(p, place, 0, memory.stages[0]);
 
+  const Stage<N> first{shared_address(stages), headers};
   if (warp < 4) {
-    StateWarp<N, BlockRows> mine(warp, lane);
-    if (place.sequence.has_state) mine.template exchange<State, false>(p, place);
-    for_each_chunk(p, place, memory, [&](int, const auto& stage, int parity) {
-      mine.read_out(stage, memory);
-      signal_block(kThreads);
-      mine.advance(stage, memory.decays[parity]);
-    });
-    mine.template exchange<State, true>(p, place);
+    StateKeeper<N>{p, place, 16 * warp, lane, p.skip[head]}.template run<State>(first);
   } else {
-    // The first token warp has the fewest pairs of tokens, so it also prepares the next chunk's decays.
-    bf16x2 dt = read_dt(p, place, kChunk, lane);
-    if (warp == 4) compute_decays(place, 0, read_dt(p, place, 0, lane), memory.decays[0], lane);
-    for_each_chunk(p, place, memory, [&](int first, const auto& stage, int parity) {
-      const Decays& decays = memory.decays[parity];
-      if (warp == 4) {
-        compute_decays(place, first + kChunk, dt, memory.decays[parity ^ 1], lane);
-        dt = read_dt(p, place, first + 2 * kChunk, lane);
-        emit_tokens<N, BlockRows, 0>(p, place, first, memory, stage, decays, lane);
-      } else if (warp == 5) {
-        emit_tokens<N, BlockRows, 1>(p, place, first, memory, stage, decays, lane);
-      } else if (warp == 6) {
-        emit_tokens<N, BlockRows, 2>(p, place, first, memory, stage, decays, lane);
-      } else {
-        emit_tokens<N, BlockRows, 3>(p, place, first, memory, stage, decays, lane);
-      }
-    });
+    Preparer<N>{p, place, warp - 4, lane, p.dt_bias[head], p.decay_rate[head] * kLog2e}.run(first);
   }
-}
-
-template <typename State, int N, int BlockRows>
-void launch_scan(Arguments p, int sequences, int shared_limit) {
-  using Memory = Shared<N, BlockRows>;
-  p.stages = sizeof(Memory) <= shared_limit ? 2 : 1;
-  launch(scan_kernel<State, N, BlockRows>, dim3(ceil_div(p.head_size, BlockRows), p.heads, sequences), kThreads,
-         sizeof(Memory) - (2 - p.stages) * sizeof(typename Memory::Stage), p);
 }
 
 }  // namespace
 
-// `narrow` asks for blocks of 32 rows, and so more of them, where the state size leaves a choice.
-void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, bool narrow, int shared_limit) {
-  const Arguments p{describe_recurrence(MORAY_RECURRENCE_ARGUMENTS), prefill_rows(prefill)};
-  const int sequences = prefill.size(0);
-  with_state_type(state, [&](auto type) {
-    with_constant<64, 128, 256>(p.state_size, "state size", [&](auto size) {
-      constexpr int kSize = decltype(size)::value;
-      if (narrow) return launch_scan<decltype(type), kSize, kSize == 64 ? 64 : 32>(p, sequences, shared_limit);
-      launch_scan<decltype(type), kSize, 64>(p, sequences, shared_limit);
-    });
+// A block takes as many stages as fit in `shared_bytes`.
+void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, int shared_bytes) {
+  Arguments p{describe_recurrence(MORAY_RECURRENCE_ARGUMENTS), prefill_rows(prefill)};
+  p.slabs = describe_slabs(p.xbc, xbc.size(0), xbc.size(1), kChunk);
+  with_state(state, [&](auto type, auto size) {
+    constexpr int kSize = decltype(size)::value, kStageBytes = Stage<kSize>::kBytes + sizeof(StageHeader);
+    p.stages = std::min(kMaxStages, shared_bytes / kStageBytes);
+    MORAY_REQUIRE(p.stages >= 1) << "a chunk does not fit in shared memory";
+    launch(scan_kernel<decltype(type), kSize>, dim3(ceil_div(p.head_size, kBlockRows), p.heads, prefill.size(0)),
+           2 * kWarpgroupThreads, p.stages * kStageBytes, p);
   });
 }
 

@@ -12,6 +12,7 @@ namespace moray {
 namespace {
 
 constexpr int kSteps = 8;
+constexpr int kSmallBatch = 8;
 
 struct Arguments : Update {
   bf16* pending_x;            // [slot][head][step][row]
@@ -37,160 +38,229 @@ MORAY_INLINE float scatter_sums(float (&values)[Count], int lane) {
   return values[0];
 }
 
+// A team of eight lanes shares some neighbouring rows, and reads them a line (a piece for each lane) at a time.
+template <typename State, int N, int BlockRows>
+struct Layout {
+  static constexpr int kTeam = 8, kRows = BlockRows / (kUpdateThreads / kTeam);
+  static constexpr int kPiece = 16 / sizeof(State), kLine = kTeam * kPiece, kLines = N / kLine;
+  static_assert(kRows >= 2 && kRows <= 8);
+
+  // A line's B is stored as [pair within a piece][lane], as mma() leaves the increments.
+  static MORAY_INLINE int word_of(int column) {
+    return column / kLine * (kLine / 2) + column % kPiece / 2 * kTeam + column % kLine / kPiece;
+  }
+};
+
 // The tokens that are not yet in the stored state, as a block sees them. Places past the last hold zeros.
 template <int N, int BlockRows>
 struct Tokens {
-  uint4 b[kSteps][N / 8];
-  alignas(16) float x[BlockRows][kSteps + 4];           // padded against bank conflicts
-  alignas(16) float weights[kSteps], overlaps[kSteps];  // overlaps: B[j] · C
-  float decay;
+  alignas(16) uint32_t b[kSteps][N / 2 + 4];        // both padded against bank conflicts
+  alignas(16) float inputs[kSteps][BlockRows + 4];  // weight[j] * x[j]
+  alignas(16) float c[N], skipped[BlockRows];       // skipped: D * x
+  alignas(16) float overlaps[kSteps];               // B[j] · C
+  float decays[BlockRows / 8];
 };
 
 template <typename State, int N, int BlockRows>
-struct Block {
-  using Share = RowShare<State, N>;
-  static constexpr int kPasses = BlockRows / Share::kRowsAtOnce;
+struct Block : Layout<State, N, BlockRows> {
+  using Base = Layout<State, N, BlockRows>;
+  using Base::kLine, Base::kLines, Base::kPiece, Base::kRows, Base::kTeam;
   const Arguments& p;
   Tokens<N, BlockRows>& tokens;
-  int token, slot, head, first, rows;  // first: the block's first row within the head
-  int pending, current;                // current: the place of this step's token, or -1 when settling
-  Share shares[kPasses];
-  Octet c{};
+  RowRun run;
+  int pending, current;  // current: the place of this step's token, or -1 when settling
+  uint4 pieces[kRows][kLines];
 
-  static MORAY_INLINE int my_row(int pass) { return threadIdx.x / Share::kLanes + pass * Share::kRowsAtOnce; }
-  static MORAY_INLINE int lane() { return threadIdx.x % Share::kLanes; }
-  MORAY_INLINE int first_row() const { return head * p.head_size + first; }
-  MORAY_INLINE int64_t slot_head() const { return int64_t{slot} * p.heads + head; }
+  static MORAY_INLINE int lane() { return threadIdx.x % kTeam; }
+  static MORAY_INLINE int my_row() { return threadIdx.x / kTeam * kRows; }
   MORAY_INLINE bool appends() const { return current >= 0 && current < kSteps - 1; }
 
-  MORAY_INLINE void request_state() {
-    const State* source = p.state_row<State>(slot, first_row() + my_row(0));
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      shares[pass] = {};
-      if (my_row(pass) < rows) shares[pass].load(source + pass * Share::kRowsAtOnce * N);
+  // A float32 piece fills only the first half.
+  MORAY_INLINE Octet values(int row, int line) const {
+    if constexpr (kPiece == 4) {
+      return Octet::from(bits_as<float4>(pieces[row][line]), {});
+    } else {
+      return Octet::from<State>(pieces[row][line]);
     }
+  }
+
+  // Teams past the run's end read its first rows again, which costs less than branches.
+  MORAY_INLINE State* first_piece() const {
+    return p.state_row<State>(run.slot, run.first + (my_row() < run.count ? my_row() : 0)) + lane() * kPiece;
+  }
+
+  // A small batch only waits for memory, so it sends for what it needs while the kernels before are running.
+  MORAY_INLINE void prefetch(const int* counts) const {
+    const auto lines = [](const auto* first, int elements) {
+      for (int byte = 128 * threadIdx.x; byte < elements * sizeof(*first); byte += 128 * kUpdateThreads) {
+        prefetch_to_l2(reinterpret_cast<const char*>(first) + byte);
+      }
+    };
+    const int head = p.head_rows.divide(run.first), heads = p.head_rows.divide(run.first + run.count - 1) + 1 - head;
+    const int64_t first_step = (int64_t{run.slot} * p.heads + head) * kSteps;
+    lines(p.state_row<State>(run.slot, run.first), run.count * N);
+    lines(p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N, kSteps * N);
+    lines(p.pending_x + first_step * p.head_size, heads * kSteps * p.head_size);
+    if (threadIdx.x > 0) return;
+    prefetch_to_l2(counts), prefetch_to_l2(p.pending_steps + first_step);
+    prefetch_to_l2(p.decay_rate + head), prefetch_to_l2(p.skip + head), prefetch_to_l2(p.dt_bias + head);
+  }
+
+  MORAY_INLINE void request_state() {
+    const State* source = first_piece();
+#pragma unroll
+    for (int i = 0; i < kRows * kLines; ++i) pieces[i / kLines][i % kLines] = load_streaming(source + i * kLine);
   }
 
   // Every kept token is requested before `pending` is known, and those past it are then selected away.
-  // The current token joins the kept ones, unless the state is written now.
+  // The current token joins the kept ones, unless the state is written now: so the last place is never kept.
   template <bool Settle>
   MORAY_INLINE void gather_tokens() {
-    constexpr int kEach = ceil_div(kSteps, Share::kRowsAtOnce);
-    const int group = p.group_of(head), x_step = threadIdx.x % kSteps, x_row = threadIdx.x / kSteps * 4;
-    bf16* kept_b = p.pending_b + (int64_t{slot} * p.groups + group) * kSteps * N + 8 * lane();
-    bf16* kept_x = p.pending_x + (slot_head() * kSteps + x_step) * p.head_size + first + x_row;
-    uint4 b[kEach], new_b{};
+    constexpr int kLanes = N / 8, kAtOnce = kUpdateThreads / kLanes, kEach = ceil_div(kSteps, kAtOnce);
+    const int column = threadIdx.x % kLanes * 8, first = threadIdx.x / kLanes;
+    bf16* kept = p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N + column;
+    uint4 b[kEach], fresh{}, c{};
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) b[i] = load_as<uint4>(kept_b + my_row(i) % kSteps * N);
-    uint2 x = x_row < rows ? load_as<uint2>(kept_x) : uint2{}, new_x{};
+    for (int i = 0; i < kEach; ++i) b[i] = load_as<uint4>(kept + min(first + i * kAtOnce, kSteps - 2) * N);
     if constexpr (!Settle) {
-      new_b = Share::load_vector(p.b(token, group));
-      c = Octet::from(Share::load_vector(p.c(token, group)));
-      if (x_row < rows) new_x = load_as<uint2>(p.xbc[token] + first_row() + x_row);
+      fresh = load_as<uint4>(p.b(run.token, run.group) + column);
+      c = load_as<uint4>(p.c(run.token, run.group) + column);
     }
-    if (threadIdx.x < 32) weigh_tokens<Settle>();
+    if (threadIdx.x < BlockRows) weigh_inputs<Settle>();
 
+    if (first == 0) Octet::from(c).store(&tokens.c[column]);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int j = my_row(i);
+      const int j = first + i * kAtOnce;
       if (j >= kSteps) break;
-      b[i] = j < pending ? b[i] : j == current ? new_b : uint4{};
-      tokens.b[j][lane()] = b[i];
-      if (j == current && appends() && first == 0 && head == group * p.group_heads.divisor) {
-        store_as(kept_b + j * N, new_b);
-      }
-      const float overlap = reduce_lanes<Share::kLanes>(Octet::from(b[i]).dot(c));
-      if (lane() == 0) tokens.overlaps[j] = overlap;
-    }
-    if (x_row < BlockRows) {
-      x = x_step < pending ? x : x_step == current ? new_x : uint2{};
-      if (x_step == current && appends() && x_row < rows) store_as(kept_x, x);
-      const float2 low = unpack(x.x), high = unpack(x.y);
-      tokens.x[x_row][x_step] = low.x, tokens.x[x_row + 1][x_step] = low.y;
-      tokens.x[x_row + 2][x_step] = high.x, tokens.x[x_row + 3][x_step] = high.y;
+      b[i] = j < pending ? b[i] : j == current ? fresh : uint4{};
+#pragma unroll
+      for (int w = 0; w < 4; ++w) tokens.b[j][Base::word_of(column + 2 * w)] = (&b[i].x)[w];
+      if (j == current && appends() && blockIdx.x == 0) store_as(kept + j * N, fresh);
+      const float overlap = reduce_lanes<kLanes>(Octet::from(b[i]).dot(Octet::from(c)));
+      if (column == 0) tokens.overlaps[j] = overlap;
     }
   }
 
-  // One warp. Its lanes take the tokens newest first, so that a running sum gives the steps after each.
+  // A thread takes eight rows of one token. Lanes go newest first, so a running sum gives the steps after each.
   template <bool Settle>
-  MORAY_INLINE void weigh_tokens() const {
-    const int j = kSteps - 1 - threadIdx.x % kSteps;
-    float* kept = p.pending_steps + slot_head() * kSteps + j;
-    const float old_step = *kept, new_step = Settle ? 0 : p.step(token, head), rate = p.decay_rate[head];
+  MORAY_INLINE void weigh_inputs() const {
+    const int j = kSteps - 1 - threadIdx.x % kSteps, offset = threadIdx.x / kSteps * 8;
+    const int row = run.first + (offset < run.count ? offset : 0);
+    const int head = p.head_rows.divide(row), within = row - head * p.head_size;
+    const int64_t place = (int64_t{run.slot} * p.heads + head) * kSteps + min(j, kSteps - 2);
+    bf16* kept_x = p.pending_x + place * p.head_size + within;
+    const uint4 old_x = load_as<uint4>(kept_x), new_x = Settle ? uint4{} : load_as<uint4>(p.xbc[run.token] + row);
+    const float old_step = p.pending_steps[place], rate = p.decay_rate[head], skip = p.skip[head];
+    const float new_step = Settle ? 0 : p.step(run.token, head);
+
     const float step = j < pending ? old_step : j == current ? new_step : 0;
     const float from_here = running_sum<kSteps>(step, threadIdx.x), after = __shfl_up_sync(kAllLanes, from_here, 1);
-    if (threadIdx.x >= kSteps) return;
-    tokens.weights[j] = j == kSteps - 1 ? step : step * __expf(rate * after);
-    if (j == 0) tokens.decay = expf(rate * from_here);
-    if (j == current && appends() && first == 0) *kept = step;
+    const Octet x = Octet::from(j < pending ? old_x : j == current ? new_x : uint4{});
+    x.times(j == kSteps - 1 ? step : step * __expf(rate * after)).store(&tokens.inputs[j][offset]);
+    if (j == 0) tokens.decays[offset / 8] = expf(rate * from_here);
+    if (j != current) return;
+    x.times(skip).store(&tokens.skipped[offset]);
+    if (!appends() || offset >= run.count) return;
+    store_as(kept_x, new_x);
+    if (within == 0) p.pending_steps[place] = step;
   }
 
   MORAY_INLINE void emit_outputs() const {
-    constexpr int kSharing = Share::kLanes / kPasses;  // lanes that end up with the same row
-    float from_state[kPasses];
+    constexpr int kSharing = kTeam / kRows;  // lanes that end up with the same row
+    float from_state[kRows] = {};
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) from_state[pass] = shares[pass].values().dot(c);
-    float y = tokens.decay * scatter_sums<Share::kLanes>(from_state, lane());
-    const int row = my_row(lane() / kSharing), part = lane() % kSharing;
-    const float skip = p.skip[head];
+    for (int line = 0; line < kLines; ++line) {
+      const float4* c = reinterpret_cast<const float4*>(&tokens.c[line * kLine + lane() * kPiece]);
+      const Octet my_c = Octet::from(c[0], kPiece == 8 ? c[1] : float4{});
 #pragma unroll
-    for (int i = 0; i < ceil_div(kSteps, kSharing); ++i) {
-      const int j = part * ceil_div(kSteps, kSharing) + i;
-      if (j < kSteps) y += (tokens.weights[j] * tokens.overlaps[j] + (j == current ? skip : 0)) * tokens.x[row][j];
+      for (int i = 0; i < kRows * kPiece; ++i)
+        from_state[i / kPiece] += values(i / kPiece, line)[i % kPiece] * my_c[i % kPiece];
     }
-    y = reduce_lanes<kSharing>(y);
-    if (part == 0 && row < rows) p.y[token][first_row() + row] = __float2bfloat16(y);
+    const int row = my_row() + lane() / kSharing, part = lane() % kSharing;
+    float y = tokens.decays[row / 8] * scatter_sums<kTeam>(from_state, lane());
+#pragma unroll
+    for (int j = 0; j < kSteps; j += kSharing) y += tokens.overlaps[j + part] * tokens.inputs[j + part][row];
+    y = reduce_lanes<kSharing>(y) + tokens.skipped[row];
+    if (part == 0 && row < run.count) p.y[run.token][run.first + row] = __float2bfloat16(y);
   }
 
+  // The left operand for two of each team's rows. A team is two of the operand's rows, one for each half of a line,
+  // and the depth is [half][token], with zeros for the other half. Two bfloat16 terms keep 16 bits of each input.
+  MORAY_INLINE void load_inputs(uint32_t (&leading)[4], uint32_t (&rest)[4], int row) const {
+    const int j = threadIdx.x % 4 * 2;
+    const bool far = lane() >= 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float even = tokens.inputs[j][my_row() + row + r], odd = tokens.inputs[j + 1][my_row() + row + r];
+      const uint32_t first = pack(even, odd), second = pack(even - unpack(first).x, odd - unpack(first).y);
+      leading[r] = far ? 0 : first, leading[2 + r] = far ? first : 0;
+      rest[r] = far ? 0 : second, rest[2 + r] = far ? second : 0;
+    }
+  }
+
+  // The tensor cores add up only the increments: they truncate, which would bias the state itself.
   MORAY_INLINE void write_state(int position) {
-    // Else the compiler keeps the floats that emit_outputs() made of the state, and runs out of registers.
-#pragma unroll
-    for (int i = 0; i < 4 * kPasses; ++i) asm volatile("" : "+r"((&shares[i / 4].pieces[0].x)[i % 4]));
-    constexpr int kTogether = kPasses < 4 ? kPasses : sizeof(State) == 4 ? 2 : 4;  // rows that share one read of each B
-#pragma unroll
-    for (int pass = 0; pass < kPasses; pass += kTogether) {
-      Octet states[kTogether];
-#pragma unroll
-      for (int i = 0; i < 8 * kTogether; ++i) {
-        states[i / 8][i % 8] = tokens.decay * shares[pass + i / 8].values()[i % 8];
-      }
+    const float decay = tokens.decays[my_row() / 8];
+    const uint32_t b_rows = shared_address(&tokens.b[threadIdx.x % 8][threadIdx.x % 32 / 8 * 4]);
+    State* target = first_piece();
+    // Unrolled, this needs more registers than there are. So the rows move up to the loop, two at a time.
 #pragma unroll 1
-      for (int j = 0; j < kSteps; j += 2) {
+    for (int row = 0; row < kRows; row += 2) {
+      uint32_t leading[4], rest[4];
+      load_inputs(leading, rest, row);
 #pragma unroll
-        for (int odd = 0; odd < 2; ++odd) {
-          const Octet b = Octet::from(tokens.b[j + odd][lane()]);
+      for (int line = 0; line < kLines; ++line) {
+        float increments[kPiece / 2][4] = {};
 #pragma unroll
-          for (int r = 0; r < kTogether; ++r) {
-            const float input = tokens.weights[j + odd] * tokens.x[my_row(pass + r)][j + odd];
+        for (int pair = 0; pair < kPiece / 2; pair += 2) {
+          uint32_t b[4];
+          load_matrices_transposed(b, b_rows + 2 * line * kLine + 32 * pair);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) states[r][i] += input * b[i];
+          for (int i = 0; i < 4; ++i)
+            mma(increments[pair + i % 2], i < 2 ? rest : leading, b[i % 2 * 2], b[i % 2 * 2 + 1]);
+        }
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          Octet state = values(r, line);
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) state[i] = decay * state[i] + increments[i / 2][2 * r + i % 2];
+          uint4 piece = bits_as<uint4>(state.quad(0));
+          if constexpr (kPiece == 8) {
+            piece = p.narrow<State>(state, run.first + my_row() + row + r, line * kLine + lane() * kPiece, position);
           }
+          if (my_row() < run.count) store_as(target + (row + r) * N + line * kLine, piece);
         }
       }
 #pragma unroll
-      for (int r = 0; r < kTogether; ++r) {
-        if (my_row(pass + r) < rows) Share::store(p, states[r], slot, first_row() + my_row(pass + r), position);
-      }
+      for (int i = 0; i < (kRows - 2) * kLines; ++i)
+        pieces[i / kLines][i % kLines] = pieces[i / kLines + 2][i % kLines];
     }
   }
 };
 
-// The grid is (runs of rows in a head, heads, tokens). With Settle there is no current token.
+// A block asks for all its rows at once, into registers. Memory stays busy only if they are some 32 KB.
+template <typename State, int N>
+constexpr int rows_in(int kib) {
+  return std::clamp<int>(kib * 1024 / (N * sizeof(State)), 32, 128);
+}
+
+// With Settle there is no current token.
 template <typename State, int N, int BlockRows, bool Settle>
-__global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5)
+__global__ void __launch_bounds__(kUpdateThreads, BlockRows * N * sizeof(State) > 16 * 1024 ? 4 : 5)
     deferred_kernel(const __grid_constant__ Arguments p) {
   __shared__ Tokens<N, BlockRows> tokens;
-  const int token = blockIdx.z, first = blockIdx.x * BlockRows;
+  Block<State, N, BlockRows> block{{}, p, tokens, RowRun(p, BlockRows)};
+  RowRun& run = block.run;
   const bool of_prefill = Settle && p.prefill;
-  const int slot = of_prefill ? p.prefill[token].slot : p.slots[token];
-  const int position = (of_prefill ? p.prefill[token].position : p.positions[token]) - Settle;
-  Block<State, N, BlockRows> block{p, tokens, token, slot, int(blockIdx.y), first, min(BlockRows, p.head_size - first)};
+  if (of_prefill) run.slot = p.prefill[run.token].slot;
+  const int position = (of_prefill ? p.prefill[run.token].position : p.positions[run.token]) - Settle;
+  int* counts = p.pending_count + (int64_t{run.slot} * p.heads * p.head_size + run.first) / kRowGroup;
+  if (kHopper && !Settle && gridDim.z <= kSmallBatch) block.prefetch(counts);
   begin_long_kernel();
-  if (Settle ? slot == 0 : skip_padding(p, slot, token, block.first_row(), block.rows)) return;
+  if (Settle ? run.slot == 0 : skip_padding(p, run.slot, run.token, run.first, run.count)) return;
 
-  int* counts = p.pending_count + (block.slot_head() * p.head_size + first) / kRowGroup;
-  block.pending = of_prefill && !p.prefill[token].has_state ? 0 : *counts & (kSteps - 1);
+  block.pending = of_prefill && !p.prefill[run.token].has_state ? 0 : *counts & (kSteps - 1);
   block.current = Settle ? -1 : block.pending;
   const bool writes = Settle ? block.pending > 0 : !block.appends();
   if (!Settle || writes) {
@@ -198,7 +268,7 @@ __global__ void __launch_bounds__(kUpdateThreads, sizeof(State) == 4 ? 4 : 5)
     block.template gather_tokens<Settle>();
   }
   __syncthreads();
-  if (threadIdx.x < block.rows / kRowGroup) counts[threadIdx.x] = block.appends() ? block.pending + 1 : 0;
+  if (threadIdx.x < run.count / kRowGroup) counts[threadIdx.x] = block.appends() ? block.pending + 1 : 0;
   if constexpr (!Settle) block.emit_outputs();
   if (writes) block.write_state(position);
 }
@@ -211,18 +281,16 @@ Arguments with_pending(const Update& update, const Tensor& state, Tensor x, Tens
           flat<int>(count, "pending_count", heads * update.head_size / kRowGroup, 16)};
 }
 
-template <int N>
-constexpr int kLargeBlock = N == 256 ? 32 : 64;
-
 }  // namespace
 
 void ssu_deferred(MORAY_UPDATE_PARAMETERS, int block_rows, Tensor x, Tensor b, Tensor steps, Tensor count) {
   const Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, x, b, steps, count);
   with_state(state, [&](auto type, auto size) {
+    using State = decltype(type);
     constexpr int kSize = decltype(size)::value;
-    with_constant<16, kLargeBlock<kSize>>(block_rows, "blocks of", [&](auto rows) {
-      launch(deferred_kernel<decltype(type), kSize, decltype(rows)::value, false>,
-             dim3(ceil_div(p.head_size, block_rows), p.heads, tokens), kUpdateThreads, 0, p);
+    with_constant<32, rows_in<State, kSize>(16), rows_in<State, kSize>(32)>(block_rows, "blocks of", [&](auto rows) {
+      launch(deferred_kernel<State, kSize, decltype(rows)::value, false>, RowRun::grid(p, block_rows, tokens),
+             kUpdateThreads, 0, p);
     });
   });
 }
@@ -232,9 +300,8 @@ void settle(MORAY_UPDATE_PARAMETERS, MaybeTensor prefill, Tensor x, Tensor b, Te
   Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, x, b, steps, count);
   if (prefill.has_value()) p.prefill = prefill_rows(prefill.value()), tokens = prefill.value().size(0);
   with_state(state, [&](auto type, auto size) {
-    constexpr int kSize = decltype(size)::value, kRows = kLargeBlock<kSize>;
-    launch(deferred_kernel<decltype(type), kSize, kRows, true>, dim3(ceil_div(p.head_size, kRows), p.heads, tokens),
-           kUpdateThreads, 0, p);
+    constexpr int kSize = decltype(size)::value, kRows = rows_in<decltype(type), kSize>(16);
+    launch(deferred_kernel<decltype(type), kSize, kRows, true>, RowRun::grid(p, kRows, tokens), kUpdateThreads, 0, p);
   });
 }
 

@@ -30,6 +30,25 @@ struct Recurrence {
   }
 };
 
+// Two neighbouring elements of a state; a 16-bit one is rounded to nearest.
+template <typename State>
+MORAY_INLINE float2 load_pair(const State* pair) {
+  if constexpr (sizeof(State) == 4) {
+    return load_as<float2>(pair);
+  } else {
+    return unpack<State>(load_as<uint32_t>(pair));
+  }
+}
+
+template <typename State>
+MORAY_INLINE void store_pair(State* pair, float even, float odd) {
+  if constexpr (sizeof(State) == 4) {
+    store_as(pair, float2{even, odd});
+  } else {
+    store_as(pair, pack<State>(even, odd));
+  }
+}
+
 #define MORAY_RECURRENCE_PARAMETERS \
   Tensor xbc, Tensor dt, Tensor y, Tensor state, Tensor decay_rate, Tensor skip, Tensor dt_bias, int groups
 #define MORAY_RECURRENCE_ARGUMENTS xbc, dt, y, state, decay_rate, skip, dt_bias, groups
@@ -37,6 +56,14 @@ struct Recurrence {
 template <typename Body>
 void with_state_type(const Tensor& state, Body body) {
   holds<float>(state) ? body(float{}) : holds<bf16>(state) ? body(bf16{}) : body(__half{});
+}
+
+// Calls `body` with a value of the state's type, and the state size as a constant.
+template <typename Body>
+void with_state(const Tensor& state, Body body) {
+  with_state_type(state, [&](auto type) {
+    with_constant<64, 128, 256>(state.size(3), "state size", [&](auto size) { body(type, size); });
+  });
 }
 
 inline Recurrence describe_recurrence(MORAY_RECURRENCE_PARAMETERS) {

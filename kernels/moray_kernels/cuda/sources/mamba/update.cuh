@@ -141,12 +141,4 @@ inline Update describe_update(MORAY_UPDATE_PARAMETERS) {
           first_head};
 }
 
-// Calls `body` with a value of the state's type, and the state size as a constant.
-template <typename Body>
-void with_state(const Tensor& state, Body body) {
-  with_state_type(state, [&](auto type) {
-    with_constant<64, 128, 256>(state.size(3), "state size", [&](auto size) { body(type, size); });
-  });
-}
-
 }  // namespace moray

@@ -37,7 +37,8 @@ struct Activations {
   int output_rows[Octets];  // negative: no token
   const bf16* sources[Octets];
   int remaining;
-  uint4 next[Octets][2];
+  // Of even and odd chunks. Past the depth they keep old values, which meet weights of zero.
+  uint4 halves[2][Octets][2] = {};
 
   MORAY_INLINE Activations(const Product& p, Work work, int chunk, int lane) {
     const int column = chunk * kChunkDepth + Format::share_depth(lane, 0),
@@ -49,26 +50,40 @@ struct Activations {
       const int index = work.first + 8 * octet + lane / 4,
                 row = p.output_row(work.expert, min(index, p.list_length - 1));
       output_rows[octet] = index < count ? row : -1;
+      // A lane with no token reads the first row, and its sums are never stored.
       sources[octet] = p.x[p.input_row(max(output_rows[octet], 0))] + column;
     }
   }
 
-  MORAY_INLINE void request_next() {
+  // `chunk` counts from the start of this turn of the ring.
+  MORAY_INLINE void request(int chunk) {
 #pragma unroll
     for (int i = 0; i < 2 * Octets; ++i) {
-      const int offset = Format::share_depth(0, i % 2);
-      next[i / 2][i % 2] =
-          output_rows[i / 2] >= 0 && offset < remaining ? load_as<uint4>(sources[i / 2] + offset) : uint4{};
+      const int offset = chunk * kChunkDepth + Format::share_depth(0, i % 2);
+      load_if(offset < remaining, halves[chunk % 2][i / 2][i % 2], sources[i / 2] + offset);
     }
+  }
+
+  MORAY_INLINE void turn() {
 #pragma unroll
-    for (int octet = 0; octet < Octets; ++octet) sources[octet] += kChunkDepth;
-    remaining -= kChunkDepth;
+    for (int octet = 0; octet < Octets; ++octet) sources[octet] += Format::Reader::kPlaces * kChunkDepth;
+    remaining -= Format::Reader::kPlaces * kChunkDepth;
+  }
+
+  // The weights are paired anew, so that each B operand is two neighbouring registers as they were loaded.
+  MORAY_INLINE void multiply(float (&sums)[Octets][4], const uint32_t (&w)[4][4], int chunk) const {
+#pragma unroll
+    for (int i = 0; i < 4 * Octets; ++i) {
+      const int half = i / Octets / 2, f = i / Octets % 2 * 2;
+      const uint32_t* x = &halves[chunk % 2][i % Octets][half].x;
+      mma(sums[i % Octets], {w[f][2 * half], w[f][2 * half + 1], w[f + 1][2 * half], w[f + 1][2 * half + 1]}, x[f],
+          x[f + 1]);
+    }
   }
 };
 
 template <typename Format, int Octets>
-__global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader::kPlaces == 8 ? 2 : 1)
-    kernel(const __grid_constant__ Arguments a) {
+MORAY_INLINE void multiply(const Arguments& a) {
   using Reader = typename Format::Reader;
   constexpr int kRingBytes = Reader::kPlaces * Reader::kPlaceBytes;
   extern __shared__ float4 rings[];  // [warp], and afterwards each warp's sums
@@ -82,36 +97,36 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader:
   const Work work = find_work(p, 8 * Octets);
   if (work.first < 0) return;
 
-  Reader reader(p.weights_of(work.expert), strip, begin, lane);
-  const uint32_t ring = shared_address(rings) + warp * kRingBytes;
+  Reader reader(p.weights_of(work.expert), strip, begin, lane, shared_address(rings) + warp * kRingBytes);
 #pragma unroll
-  for (int chunk = 0; chunk < Reader::kPlaces; ++chunk) {
-    if (chunk < chunks) reader.request_next(ring + chunk * Reader::kPlaceBytes);
+  for (int place = 0; place < Reader::kPlaces; ++place) {
+    reader.request(place < chunks, place);
     commit_copies();
   }
   const Epilogue epilogue(p, work.expert, strip * kStripRows + lane / 4 * 2);
   Activations<Format, Octets> x(p, work, begin, lane);
   begin_long_kernel();
-  x.request_next();
+  x.request(0);
 
+  // Issuing instructions is the limit, so a whole turn is unrolled, and its addresses are constants.
   float sums[Octets][4] = {};
-#pragma unroll(Octets == 4 ? 1 : 2)
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const auto now = x;
-    x.request_next();
-    const uint32_t place = ring + chunk % Reader::kPlaces * Reader::kPlaceBytes;
-    uint32_t weights[4][4];
-    wait_for_copies<Reader::kPlaces - 1>();
-    __syncwarp();
-    reader.read(weights, place);
-    __syncwarp();
-    if (chunk + Reader::kPlaces < chunks) reader.request_next(place);
-    commit_copies();
+#pragma unroll 1
+  for (int left = chunks; left > 0; left -= Reader::kPlaces) {
+    reader.turn();
 #pragma unroll
-    for (int i = 0; i < 4 * Octets; ++i) {
-      const int f = i / Octets, octet = i % Octets;
-      mma(sums[octet], weights[f], (&now.next[octet][0].x)[f], (&now.next[octet][1].x)[f]);
+    for (int place = 0; place < Reader::kPlaces; ++place) {
+      if (place >= left) break;
+      x.request(place + 1);
+      uint32_t weights[4][4];
+      wait_for_copies<Reader::kPlaces - 1>();
+      __syncwarp();
+      reader.read(weights, place);
+      __syncwarp();
+      reader.request(place + Reader::kPlaces < left, place);
+      commit_copies();
+      x.multiply(sums, weights, place);
     }
+    x.turn();
   }
 
   static_assert(Octets * 32 * sizeof(float4) <= kRingBytes);
@@ -121,7 +136,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader:
   __syncwarp();
 #pragma unroll
   for (int octet = 0; octet < Octets; ++octet) {
-    sums_of(warp, octet) = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
+    sums_of(warp, octet) = as_float4(sums[octet]);
   }
   __syncthreads();
 #pragma unroll
@@ -130,8 +145,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader:
     float4 total{};
 #pragma unroll 4
     for (int other = warp - split; other < warp - split + splits; ++other) {
-      const float4 part = sums_of(other, octet);
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      total = total + sums_of(other, octet);
     }
     const int even_token = __shfl_sync(kAllLanes, x.output_rows[octet], lane % 4 * 8);
     const int odd_token = __shfl_sync(kAllLanes, x.output_rows[octet], lane % 4 * 8 + 4);
@@ -140,6 +154,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader:
       epilogue.store(kind, p, odd_token, total.y, total.w);
     });
   }
+}
+
+template <typename Format, int Octets>
+__global__ void __launch_bounds__(32 * kMaxWarps, Octets == 1 && Format::Reader::kPlaces == 8 ? 2 : 1)
+    kernel(const __grid_constant__ Arguments a) {
+  multiply<Format, Octets>(a);
 }
 
 // A block takes `strips` strips and `tokens` tokens, with `splits` warps to a strip. Asking for more shared memory than

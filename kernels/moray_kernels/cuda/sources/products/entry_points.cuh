@@ -5,7 +5,15 @@
 #include "repack.cuh"
 #include "tiled.cuh"
 
+#ifdef MORAY_HOPPER
+#include "dense.cuh"
+#define MORAY_EXPORT_DENSE(name, ...) TVM_FFI_DLL_EXPORT_TYPED_FUNC(dense_##name, (moray::dense::run<__VA_ARGS__>))
+#else
+#define MORAY_EXPORT_DENSE(name, ...)
+#endif
+
 #define MORAY_EXPORT_PRODUCTS(name, ...)                                           \
+  MORAY_EXPORT_DENSE(name, __VA_ARGS__);                                           \
   TVM_FFI_DLL_EXPORT_TYPED_FUNC(direct_##name, (moray::direct::run<__VA_ARGS__>)); \
   TVM_FFI_DLL_EXPORT_TYPED_FUNC(tiled_##name, (moray::tiled::run<__VA_ARGS__>))
 

@@ -24,6 +24,7 @@ constexpr int kFetchingThreads = 128;
 struct WeightView {
   const uint8_t* data;
   int rows, depth, chunks;
+  CachePolicy policy;
 };
 
 // Quantised weights, repacked as one record for each (panel, chunk), chunks adjacent:
@@ -58,35 +59,45 @@ struct Packed {
   struct Reader {
     static constexpr int kPlaceBytes = kPlanes * 512 + 8 * kScaleBytes;
     static constexpr int kPlaces = 8 / kPlanes;
-    const uint8_t* codes;
-    int lane, to_scales;
+    const uint8_t *codes, *scales;
+    uint32_t codes_in, scales_in, codes_out, scales_out;  // the lane's addresses in the first place
+    uint32_t scale_shift;
+    bool copies_scales;
 
     // Where the words of fragment `f` and row pair `g` go, so that neither side meets bank conflicts.
     static MORAY_INLINE int swizzled(int f, int g) { return (8 * f + (g ^ 2 * f)) * 16; }
 
-    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane)
-        : codes(record(weights, strip / 4, chunk) + strip % 4 * 512 + 16 * lane),
-          lane(lane),
-          to_scales(scale_offset(strip % 4, 0) - strip % 4 * 512) {}
-
-    MORAY_INLINE void request_next(uint32_t place) {
-#pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        copy_async(place + 512 * plane + swizzled(lane / 8, lane % 8), codes + plane * kPlaneBytes);
-      }
-      copy_async_if(lane < kScaleBytes / 2, place + 512 * kPlanes + 16 * lane, codes + to_scales);
-      codes += kRecordBytes;
+    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane, uint32_t ring) {
+      const int g = lane / 4, t = lane % 4, scale = g * kScaleBytes + t * kBlocks / 4 * sizeof(Scales);
+      codes = record(weights, strip / 4, chunk) + strip % 4 * 512 + 16 * lane;
+      scales = record(weights, strip / 4, chunk) + scale_offset(strip % 4, 0) + 16 * lane;
+      codes_in = kept_in_register(ring + swizzled(lane / 8, lane % 8));
+      codes_out = kept_in_register(ring + swizzled(t, g));
+      scales_in = kept_in_register(ring + 512 * kPlanes + 16 * lane);
+      scales_out = kept_in_register(ring + 512 * kPlanes + scale / 4 * 4);
+      scale_shift = scale % 4 * 8, copies_scales = lane < kScaleBytes / 2;
     }
 
-    MORAY_INLINE void read(uint32_t (&a)[4][4], uint32_t place) const {
-      const int g = lane / 4, t = lane % 4, scale = g * kScaleBytes + t * kBlocks / 4 * sizeof(Scales);
-      uint32_t planes[kPlanes][4], scales[Codec::kFields];
+    // The chunk for `place` in this turn of the ring.
+    MORAY_INLINE void request(bool wanted, int place) const {
 #pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) load_shared(planes[plane], place + 512 * plane + swizzled(t, g));
-      load_shared(scales, place + 512 * kPlanes + scale / 4 * 4);
-      if constexpr (sizeof(Scales) < 4) scales[0] >>= scale % 4 * 8;
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        copy_async_if(wanted, codes_in + place * kPlaceBytes + 512 * plane,
+                      codes + place * kRecordBytes + plane * kPlaneBytes);
+      }
+      copy_async_if(wanted && copies_scales, scales_in + place * kPlaceBytes, scales + place * kRecordBytes);
+    }
+    MORAY_INLINE void turn() { codes += kPlaces * kRecordBytes, scales += kPlaces * kRecordBytes; }
+
+    MORAY_INLINE void read(uint32_t (&a)[4][4], int place) const {
+      uint32_t planes[kPlanes][4], fields[Codec::kFields];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, scales, 0);
+      for (int plane = 0; plane < kPlanes; ++plane)
+        load_shared(planes[plane], codes_out + place * kPlaceBytes + 512 * plane);
+      load_shared(fields, scales_out + place * kPlaceBytes);
+      if constexpr (sizeof(Scales) < 4) fields[0] >>= scale_shift;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, fields, 0);
     }
   };
 
@@ -111,10 +122,10 @@ struct Packed {
       offset = warp < panels ? warp * kPanelBytes + within : -1;
     }
 
-    MORAY_INLINE void fetch(uint32_t target, WeightView, int, int chunks, int lane, Barrier landed) {
+    MORAY_INLINE void fetch(uint32_t target, WeightView weights, int, int chunks, int lane, Barrier landed) {
       if (offset < 0) return;
 #ifdef MORAY_HOPPER
-      if (elect_one()) landed.copy_in_bulk(target + offset, source, chunks * kRecordBytes);
+      if (elect_one()) landed.copy_in_bulk(target + offset, source, chunks * kRecordBytes, weights.policy);
 #else
 #pragma unroll
       for (int done = 0; done < kPanelBytes; done += 512) {
@@ -130,15 +141,24 @@ struct Packed {
     return {(strip * 32 + lane) * 16, scale_offset(strip, lane / 4)};
   }
 
-  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
+  // A lane's share of a record, not yet dequantised.
+  struct Share {
     uint32_t planes[kPlanes][4], scales[kScaleBytes / 4];
+
+    MORAY_INLINE Share(uint32_t record, int2 offsets) {
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        load_matrices(planes[plane], record + offsets.x + plane * kPlaneBytes);
+      }
+      load_shared(scales, record + offsets.y);
     }
-    load_shared(scales, record + offsets.y);
+    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const { dequantize(a, planes, i, scales, i * kBlocks / 4); }
+  };
+
+  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
+    const Share share(record, offsets);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) dequantize(a[i], planes, i, scales, i * kBlocks / 4);
+    for (int i = 0; i < 4; ++i) share.fragment(a[i], i);
   }
 };
 
@@ -162,31 +182,39 @@ struct Bf16 {
   struct Reader {
     static constexpr int kPlaceBytes = 2048, kPlaces = 4;
     const bf16* rows[4];
-    int lane, remaining;  // remaining: columns from the lane's next one to the end
+    uint32_t in, out[2];  // the lane's addresses in the first place
+    int remaining;        // columns from the lane's first in this turn to the end
 
     static MORAY_INLINE int swizzled(int row, int piece) { return row * 128 + (piece ^ (row & 2) * 2) * 16; }
 
-    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane) : lane(lane) {
+    MORAY_INLINE Reader(WeightView weights, int strip, int chunk, int lane, uint32_t ring) {
       const int column = chunk * kChunkDepth + lane % 8 * 8;
 #pragma unroll
       for (int i = 0; i < 4; ++i) rows[i] = row_of(weights, strip * kStripRows + 4 * i + lane / 8) + column;
       remaining = weights.depth - column;
+      in = ring + swizzled(lane / 8, lane % 8);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) out[half] = ring + swizzled(lane / 4 * 2, share_depth(lane, half) / 8);
     }
 
-    MORAY_INLINE void request_next(uint32_t place) {
+    MORAY_INLINE void request(bool wanted, int place) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        copy_async(place + 512 * i + swizzled(lane / 8, lane % 8), rows[i], remaining > 0);
-        rows[i] += kChunkDepth;
+        copy_async_if(wanted, in + place * kPlaceBytes + 512 * i, rows[i] + place * kChunkDepth,
+                      place * kChunkDepth < remaining);
       }
-      remaining -= kChunkDepth;
+    }
+    MORAY_INLINE void turn() {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) rows[i] += kPlaces * kChunkDepth;
+      remaining -= kPlaces * kChunkDepth;
     }
 
-    MORAY_INLINE void read(uint32_t (&a)[4][4], uint32_t place) const {
+    MORAY_INLINE void read(uint32_t (&a)[4][4], int place) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         uint32_t words[4];
-        load_shared(words, place + swizzled(lane / 4 * 2 + i % 2, share_depth(lane, i / 2) / 8));
+        load_shared(words, out[i / 2] + place * kPlaceBytes + i % 2 * 128);
 #pragma unroll
         for (int f = 0; f < 4; ++f) a[f][i] = words[f];
       }
@@ -224,6 +252,13 @@ struct Bf16 {
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_matrices(a[i], record + (offsets.x ^ 32 * i));
   }
+
+  struct Share {
+    uint32_t fragments[4][4];
+
+    MORAY_INLINE Share(uint32_t record, int2 offsets) { from_shared(fragments, record, offsets); }
+    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const { memcpy(a, fragments[i], sizeof(a)); }
+  };
 };
 
 }  // namespace moray

@@ -1,4 +1,4 @@
-// What both product kernels share: their arguments and their last step.
+// What the product kernels share: their arguments and their last step.
 //
 // A dense product multiplies every token by one matrix. A grouped one multiplies assignments, numbered
 // token * choices + choice, each by its expert's matrix. Nothing is sorted or copied for that: routing.cu
@@ -27,10 +27,11 @@ struct Product {
   const int* counts;  // [expert]; null for a dense product
   Rows<const int> lists;
   int list_length;
+  bool read_once;      // likely, of each weight
   const int2* places;  // [assignment]: its expert, and its index in that expert's list
 
   MORAY_INLINE WeightView weights_of(int expert) const {
-    return {weights + expert * expert_bytes, rows, depth, chunks};
+    return {weights + expert * expert_bytes, rows, depth, chunks, read_once};
   }
   MORAY_INLINE int input_row(int output_row) const { return fan_out.divide(output_row); }
   MORAY_INLINE int output_row(int expert, int index) const { return counts ? lists[expert][index] : index; }
@@ -73,7 +74,7 @@ MORAY_INLINE void with_epilogue_kind(const Product& p, Body body) {
   body(std::integral_constant<int, Epilogue::kPlain>{});
 }
 
-// The arguments that both kernels' entry points begin with.
+// The arguments that their entry points begin with.
 #define MORAY_PRODUCT_PARAMETERS                                                                                  \
   Tensor weights, int rows, MaybeTensor row_scales, MaybeTensor bias, int activation, double limit, double alpha, \
       Tensor x, Tensor out, MaybeTensor counts, MaybeTensor lists, MaybeTensor places
@@ -110,6 +111,7 @@ Product describe_product(MORAY_PRODUCT_PARAMETERS) {
     MORAY_REQUIRE(p.experts == 1) << "a stack of experts needs routing";
     p.list_length = p.outputs;
   }
+  p.read_once = p.outputs <= 32 * p.experts;
   return p;
 }
 

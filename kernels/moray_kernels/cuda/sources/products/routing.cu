@@ -1,92 +1,82 @@
 // The two ends of a mixture-of-experts layer: listing each expert's tokens, and adding up the results.
-#include "../common/numbers.cuh"
+#include "direct.cuh"
+#include "router.cuh"
+#ifdef MORAY_HOPPER
+#include "dense.cuh"
+#endif
 
 namespace moray {
 namespace {
 
-constexpr int kScoresPerLane = 8;
-constexpr int kTokensPerBlock = 4;
+constexpr int kRouterWarps = 12;
 
-struct RouteArguments {
-  Rows<const float> logits;  // `terms` neighbouring columns add up to one logit
-  int tokens, experts, terms, top_k, shared;
-  const float* bias;
-  const float* selection_bias;
-  bool sigmoid, normalize;
-  float scale;
-  const int* forced;       // [token][top_k], or null
-  const int* random_draw;  // if it is there, it keys random choices
-  int* counts;             // zero on entry
-  Rows<int> lists;
-  int2* places;
-  float* weights;
+// For logits that are there already.
+template <int Scores>
+__global__ void __launch_bounds__(512) route_kernel(const __grid_constant__ RouteArguments p) {
+  __shared__ typename Router<Scores>::Shared shared;
+  const Router<Scores> router(p, shared);
+  __syncthreads();
+  begin_short_kernel();
+  router.route((blockIdx.x * blockDim.x + threadIdx.x) / 32, gridDim.x == 1);
+}
+
+struct ScoreArguments {
+  direct::Arguments product;
+  RouteArguments routing;
+  unsigned* finished_blocks;  // [run of tokens]; zero between launches
 };
 
-// One warp for each token. Lane c ends up with the token's choice c.
-__global__ void __launch_bounds__(32 * kTokensPerBlock) route_kernel(RouteArguments p) {
-  const int token = blockIdx.x * kTokensPerBlock + threadIdx.x / 32, lane = threadIdx.x % 32;
-  float scores[kScoresPerLane], selection_bias[kScoresPerLane];
-#pragma unroll
-  for (int i = 0; i < kScoresPerLane; ++i) {
-    const int expert = 32 * i + lane;
-    scores[i] = p.bias && expert < p.experts ? p.bias[expert] : 0;
-    selection_bias[i] = p.selection_bias && expert < p.experts ? p.selection_bias[expert] : 0;
-  }
-  begin_short_kernel();
-  if (token >= p.tokens) return;
+// Computes the logits too. Of the blocks that share eight tokens, the last to finish routes them.
+template <int Scores>
+__global__ void __launch_bounds__(32 * kRouterWarps, 2)
+    score_and_route_kernel(const __grid_constant__ ScoreArguments p) {
+  __shared__ typename Router<Scores>::Shared shared;
+  const Router<Scores> router(p.routing, shared);
+  direct::multiply<Bf16, 1>(p.product);
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && count_arrival(p.finished_blocks + blockIdx.y, gridDim.x))) return;
+  const int warp = threadIdx.x / 32;
+  router.route(warp < 8 ? 8 * blockIdx.y + warp : INT_MAX, gridDim.y == 1);
+}
 
-  const uint32_t draw = p.random_draw ? *p.random_draw : 0;
-#pragma unroll
-  for (int i = 0; i < kScoresPerLane; ++i) {
-    if (32 * i + lane >= p.experts) continue;
-    const float* terms = p.logits[token] + (32 * i + lane) * p.terms;
-    scores[i] += terms[0] + (p.terms > 1 ? terms[1] : 0);
-  }
-  uint32_t keys[kScoresPerLane] = {};  // 0 marks an expert that is absent or taken, so even NaN picks a real one
-#pragma unroll
-  for (int i = 0; i < kScoresPerLane; ++i) {
-    const uint32_t expert = 32 * i + lane;
-    if (expert >= p.experts) continue;
-    if (p.sigmoid) scores[i] = 1.0f / (1.0f + expf(-scores[i]));
-    keys[i] = max(1u, p.random_draw ? philox({expert, uint32_t(token), draw, 0}, {1, 2}, 7).x
-                                    : sort_key(scores[i] + selection_bias[i]));
-  }
+#ifdef MORAY_HOPPER
+constexpr int kClusterTokens = 8 * dense::kMaxSplits;
 
-  int chosen = p.experts + lane - p.top_k;  // lanes past top_k take the shared experts
-  float chosen_score = 0;
-  for (int choice = 0; choice < p.top_k; ++choice) {
-    uint32_t best_key = 0, best = 0;
-#pragma unroll
-    for (int i = 0; i < kScoresPerLane; ++i) {
-      if (keys[i] > best_key) best_key = keys[i], best = 32 * i + lane;
-    }
-    int winner = __reduce_min_sync(kAllLanes, best_key == __reduce_max_sync(kAllLanes, best_key) ? best : ~0u);
-    if (p.forced) winner = min(max(p.forced[token * p.top_k + choice], 0), p.experts - 1);
-    float score = 0;
-#pragma unroll
-    for (int i = 0; i < kScoresPerLane; ++i) {
-      if (32 * i + lane == winner) score = scores[i], keys[i] = 0;
-    }
-    score = __shfl_sync(kAllLanes, score, winner % 32);
-    if (lane == choice) chosen = winner, chosen_score = score;
-  }
+struct ClusterArguments {
+  dense::Arguments product;
+  RouteArguments routing;
+};
 
-  // The order of a list varies from run to run, but no token's result depends on its place.
-  const bool routed = lane < p.top_k;
-  const int place = routed ? atomicAdd(p.counts + chosen, 1) : token;
-  float weight = routed ? chosen_score : 0;
-  if (!p.sigmoid) {
-    const float largest = reduce_lanes(routed ? chosen_score : -INFINITY, Max{});
-    weight = routed ? expf(chosen_score - largest) : 0;
-  }
-  if (!p.sigmoid || p.normalize) weight /= reduce_lanes(weight) + 1e-20f;
+// The same for more tokens. With as many splits as octets, each block ends up with all the logits of eight tokens.
+template <int Scores>
+__global__ void __launch_bounds__(kWarpgroupThreads* dense::kMaxPanels, 1)
+    clustered_route_kernel(const __grid_constant__ ClusterArguments p) {
+  __shared__ typename Router<Scores>::Shared shared;
+  const Router<Scores> router(p.routing, shared);
+  dense::multiply<Bf16, kClusterTokens>(p.product);
+  __syncthreads();
+  const int warp = threadIdx.x / 32;
+  router.route(warp < 8 ? blockIdx.z * kClusterTokens + 8 * blockIdx.x + warp : INT_MAX, false);
+}
+#endif
 
-  if (lane >= p.top_k + p.shared) return;
-  const int assignment = token * (p.top_k + p.shared) + lane;
-  if (!routed && token == 0) p.counts[chosen] = p.tokens;
-  if (place < p.tokens) p.lists[chosen][place] = assignment;
-  p.places[assignment] = {chosen, place};
-  p.weights[assignment] = routed ? weight * p.scale : 1.0f;
+template <int Scores>
+void score_and_route(const Product& product, const RouteArguments& routing, Tensor finished_blocks, int cluster_bytes) {
+#ifdef MORAY_HOPPER
+  if (cluster_bytes) {
+    const int panels = std::max(2, ceil_div(product.rows, kPanelRows));  // routing takes eight warps
+    const auto plan = dense::plan<Bf16>(product, kClusterTokens, panels, dense::kMaxSplits,
+                                        cluster_bytes - sizeof(typename Router<Scores>::Shared));
+    MORAY_REQUIRE(plan.grid.x == dense::kMaxSplits) << "the router is too narrow for a cluster";
+    return launch(clustered_route_kernel<Scores>, plan.grid, plan.threads, plan.shared_bytes,
+                  ClusterArguments{plan.arguments, routing}, dim3(plan.grid.x));
+  }
+#endif
+  const dim3 grid(ceil_div(product.rows, kStripRows), ceil_div(routing.tokens, 8));
+  unsigned* finished = reinterpret_cast<unsigned*>(flat<int>(finished_blocks, "finished_blocks", grid.y));
+  launch(score_and_route_kernel<Scores>, grid, 32 * kRouterWarps,
+         kRouterWarps * Bf16::Reader::kPlaces * Bf16::Reader::kPlaceBytes,
+         ScoreArguments{{product, 1, kRouterWarps, ceil_div(product.chunks, kRouterWarps)}, routing, finished});
 }
 
 struct CombineArguments {
@@ -119,12 +109,15 @@ __global__ void __launch_bounds__(128) combine_kernel(CombineArguments p) {
 
 }  // namespace
 
-void route(Tensor logits, int experts, int terms, MaybeTensor bias, MaybeTensor selection_bias, int top_k, int shared,
-           bool sigmoid, bool normalize, double scale, MaybeTensor forced, MaybeTensor random_draw, Tensor counts,
-           Tensor lists, Tensor places, Tensor weights) {
+// Given `x` it first fills `logits` with x times the bfloat16 `router`; else they must be there.
+// Given `cluster_bytes` of shared memory too, it does so in clusters.
+void route(MaybeTensor x, Tensor router, Tensor finished_blocks, int cluster_bytes, Tensor logits, int experts,
+           int terms, MaybeTensor bias, MaybeTensor selection_bias, int top_k, int shared, bool sigmoid, bool normalize,
+           double scale, MaybeTensor forced, MaybeTensor random_draw, Tensor counts, Tensor lists, Tensor places,
+           Tensor weights) {
   const int tokens = logits.size(0), assignments = tokens * (top_k + shared);
-  MORAY_REQUIRE(experts <= 32 * kScoresPerLane && top_k >= 1 && top_k <= experts && top_k + shared <= 32)
-      << "a router has at most " << 32 * kScoresPerLane << " experts, and a token at most 32";
+  MORAY_REQUIRE(experts <= kMaxRouted && top_k >= 1 && top_k <= experts && top_k + shared <= 32)
+      << "a router has at most " << kMaxRouted << " experts, and a token at most 32";
   MORAY_REQUIRE(terms >= 1 && terms <= 2 && logits.size(1) >= experts * terms) << "logits has too few columns";
   const RouteArguments arguments{matrix<const float>(logits, "logits", tokens, logits.size(1), 4),
                                  tokens,
@@ -143,7 +136,15 @@ void route(Tensor logits, int experts, int terms, MaybeTensor bias, MaybeTensor 
                                  matrix<int>(lists, "lists", experts + shared, tokens, 4),
                                  reinterpret_cast<int2*>(flat<int>(places, "places", 2 * assignments, 8)),
                                  flat<float>(weights, "weights", assignments)};
-  launch(route_kernel, ceil_div(tokens, kTokensPerBlock), 32 * kTokensPerBlock, 0, arguments);
+  // The code is cold, so the less of it there is, the sooner it ends.
+  const int scores = experts <= 32 ? 1 : experts <= 128 ? 4 : 8, warps = tokens <= 1024 ? 8 : 16;
+  with_constant<1, 4, 8>(scores, "scores", [&](auto constant) {
+    constexpr int kScores = decltype(constant)::value;
+    if (!x.has_value()) return launch(route_kernel<kScores>, ceil_div(tokens, warps), 32 * warps, 0, arguments);
+    const Product product =
+        describe_product<Bf16>(router, logits.size(1), {}, {}, Activation::kNone, 0, 0, x.value(), logits, {}, {}, {});
+    score_and_route<kScores>(product, arguments, finished_blocks, cluster_bytes);
+  });
 }
 
 void combine(Tensor results, Tensor weights, Tensor out, Tensor counts, MaybeTensor random_draw) {

@@ -51,12 +51,16 @@ struct Schedule {
     return groups_before[p.experts] * tiling.columns.divisor;
   }
 
-  // Called by whole warps.
-  MORAY_INLINE Tile tile(const Product& p, const Tiling& tiling, int index) const {
-    const int group = tiling.columns.divide(index), column = index - group * tiling.columns.divisor;
+  // These two are called by whole warps.
+  MORAY_INLINE int expert_of(const Product& p, int group) const {
     int earlier = 0;
     for (int other = 1 + threadIdx.x % 32; other < p.experts; other += 32) earlier += groups_before[other] <= group;
-    const int expert = __reduce_add_sync(kAllLanes, earlier);
+    return __reduce_add_sync(kAllLanes, earlier);
+  }
+
+  MORAY_INLINE Tile tile(const Product& p, const Tiling& tiling, int index) const {
+    const int group = tiling.columns.divide(index), column = index - group * tiling.columns.divisor;
+    const int expert = expert_of(p, group);
     // Even shares: 140 tokens go as 80 and 60, not as 128 and 12.
     const int count = counts[expert], groups = groups_before[expert + 1] - groups_before[expert];
     const int share = groups == 1 ? count : 16 * ceil_div(count, 16 * groups);

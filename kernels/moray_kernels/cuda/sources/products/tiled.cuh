@@ -10,7 +10,9 @@
 #pragma once
 
 #include "../common/warpgroup.cuh"
+#include "handover.cuh"
 #include "product.cuh"
+#include "ring.cuh"
 #include "schedule.cuh"
 
 namespace moray::tiled {
@@ -21,25 +23,11 @@ constexpr int kMaxStages = 12;
 constexpr int kTokenBytes = 2 * kChunkDepth;  // one token's activations in one chunk
 
 // A stage holds [chunk][token] activations, then [panel][chunk] weights.
-struct Arguments {
+struct Arguments : RingShape {
   Product product;
   Tiling tiling;
-  int stages, stage_bytes, chunk_bytes;  // chunk_bytes: of one chunk's activations
-};
-
-// One thread's place in the ring.
-struct Ring {
-  uint32_t memory, barriers;  // the current stage's
-  int remaining, phase = 0;
-
-  MORAY_INLINE Barrier filled() const { return {barriers}; }
-  MORAY_INLINE Barrier drained() const { return {barriers + 8}; }
-  MORAY_INLINE void advance(const Arguments& a) {
-    const bool wraps = --remaining == 0;
-    const int step = wraps ? 1 - a.stages : 1;
-    memory += step * a.stage_bytes, barriers += step * 16;
-    remaining = wraps ? a.stages : remaining, phase ^= wraps;
-  }
+  int chunk_bytes;                    // of one chunk's activations
+  Handover *to_next, *from_previous;  // or null
 };
 
 // The swizzle that wgmma expects; it also keeps ldmatrix free of bank conflicts.
@@ -82,6 +70,20 @@ MORAY_INLINE void fetch_tile(const Arguments& a, const Tile& tile, Ring& ring, i
   for (; (chunk + kStageChunks) * kChunkDepth <= p.depth; chunk += kStageChunks) fetch_stage(chunk, std::true_type{});
   if (chunk < p.chunks) fetch_stage(chunk, std::false_type{});
 }
+
+// Where a warp's sums go. It is read before they are computed, since it takes a trip to memory.
+struct Destination {
+  Epilogue epilogue;
+  int rows[kMaxTokens / 32];  // lane l looks up those of tokens l, l + 32, ..., and hands them round
+
+  MORAY_INLINE Destination(const Product& p, const Tile& tile, int tokens, int strip, int lane)
+      : epilogue(p, tile.expert, tile.first_panel * kPanelRows + strip * kStripRows + lane / 4 * 2) {
+#pragma unroll
+    for (int i = 0; i < kMaxTokens / 32; ++i) {
+      rows[i] = 32 * i + lane < tokens ? p.output_row(tile.expert, tile.first_token + 32 * i + lane) : -1;
+    }
+  }
+};
 
 // One multiplying warp: a strip of the tile, for all its tokens.
 template <typename Format>
@@ -147,25 +149,23 @@ struct Multiplier {
     ((tokens <= Sizes && (multiply<Sizes>(a, ring), true)) || ...);
   }
 
-  // Lane l looks up the output rows of tokens l, l + 32, ..., and hands them round.
-  MORAY_INLINE void store(const Product& p, const Tile& tile, int tokens, int warp) const {
-    const Epilogue epilogue(p, tile.expert, tile.first_panel * kPanelRows + warp * kStripRows + lane / 4 * 2);
-    int output_rows[kMaxTokens / 32];
-#pragma unroll
-    for (int i = 0; i < kMaxTokens / 32; ++i) {
-      output_rows[i] = 32 * i + lane < tokens ? p.output_row(tile.expert, tile.first_token + 32 * i + lane) : -1;
-    }
+  MORAY_INLINE void store(const Product& p, const Destination& destination, int tokens) const {
     with_epilogue_kind(p, [&](auto kind) {
 #pragma unroll
       for (int i = 0; i < kMaxTokens / 4; ++i) {
         const int octet = i / 2, odd = i % 2;
         if (i % 4 == 0 && 8 * octet >= tokens) break;
-        const int row = __shfl_sync(kAllLanes, output_rows[octet / 4], octet % 4 * 8 + lane % 4 * 2 + odd);
-        epilogue.store(kind, p, row, sums[octet][odd], sums[octet][2 + odd]);
+        const int row = __shfl_sync(kAllLanes, destination.rows[octet / 4], octet % 4 * 8 + lane % 4 * 2 + odd);
+        destination.epilogue.store(kind, p, row, sums[octet][odd], sums[octet][2 + odd]);
       }
     });
   }
 };
+
+// True for one round that every block takes part in, if there is any: the first to reach half of the tiles.
+MORAY_INLINE bool hands_over(int done, int tiles) {
+  return done <= tiles && 2 * done >= tiles && 2 * (done - int(gridDim.x)) < tiles;
+}
 
 template <typename Format>
 __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel(const __grid_constant__ Arguments a) {
@@ -179,16 +179,20 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
     mine.drained().expect_arrivals(128 * a.tiling.panels);
     fence_for_async_units();
   }
-  begin_long_kernel();
+  if (!a.from_previous) wait_for_inputs();
+  if (a.to_next && blockIdx.x == 0 && threadIdx.x == 32) a.to_next->withdraw();
   if (warp == 0) schedule.build(a.product, a.tiling, lane);
   __syncthreads();
+  if (!a.from_previous) admit_next_kernel();
 
-  Ring ring{uint32_t(same_in_warp(shared_address(stages))), uint32_t(same_in_warp(shared_address(barriers))), a.stages};
+  Ring ring = Ring::first(stages, barriers, a);
   const int tiles = same_in_warp(schedule.size(a.product, a.tiling));
   if (warp < kFetchingThreads / 32) {
     keep_only_registers<32>();  // of the 96 that each thread starts with
+    bool early = a.from_previous;
     for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
       const Tile tile = schedule.tile(a.product, a.tiling, index);
+      if (early && !(early = a.from_previous->has_finished(tile.expert))) begin_long_kernel();
       if (tile.tokens <= 16) {
         fetch_tile<Format, 1>(a, tile, ring, warp, lane);
       } else if (tile.tokens <= 48) {
@@ -197,6 +201,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
         fetch_tile<Format, kMaxTokens / 16>(a, tile, ring, warp, lane);
       }
     }
+    if (early) begin_long_kernel();
     commit_copies();
     wait_for_copies<0>();  // a thread must outlive its copies
   } else {
@@ -207,16 +212,23 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
     for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
       const Tile tile = schedule.tile(a.product, a.tiling, index);
       const int tokens = strip / 4 < tile.panels ? tile.tokens : 0;
+      const Destination destination(a.product, tile, tokens, strip, lane);
       Multiplier<Format> multiplier{{panel_offset + offsets.x, panel_offset + offsets.y}, lane};
       multiplier.template multiply_smallest<0, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128>(tokens, a, ring);
-      if (tokens) multiplier.store(a.product, tile, tokens, strip);
+      if (tokens) multiplier.store(a.product, destination, tokens);
+      if (const int done = index - blockIdx.x + gridDim.x; a.to_next && hands_over(done, tiles)) {
+        a.to_next->arrive(schedule.expert_of(a.product, a.tiling.columns.divide(done)),
+                          gridDim.x * 4 * a.tiling.panels);
+      }
     }
   }
 }
 
-// `blocks` resident blocks each get as many stages as fit in `shared_bytes`.
+// `blocks` resident blocks each get as many stages as fit in `shared_bytes`. An expert layer's two products may
+// share a `handover`; the second says that it `follows`.
 template <typename Format>
-void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int blocks, int shared_bytes) {
+void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int blocks, int shared_bytes, MaybeTensor handover,
+         bool follows) {
   constexpr int kStaticBytes = 3 * kSwizzleAlignment;
   static_assert(sizeof(Schedule) + 16 * kMaxStages <= kStaticBytes);
   MORAY_REQUIRE(tokens >= 16 && tokens <= kMaxTokens && tokens % 16 == 0 && panels >= 1 && panels <= kMaxPanels)
@@ -231,8 +243,14 @@ void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int blocks, int share
   const int stage_bytes = ceil_div(used_bytes, kSwizzleAlignment) * kSwizzleAlignment;
   const int stages = std::min(kMaxStages, (shared_bytes - kStaticBytes) / stage_bytes);
   MORAY_REQUIRE(stages >= 2) << "two stages of this tile do not fit in shared memory";
+  Handover* shared = reinterpret_cast<Handover*>(flat<int>(handover, "handover", 2));
   launch(kernel<Format>, blocks, kFetchingThreads + 128 * panels, stages * stage_bytes,
-         Arguments{p, tiling, stages, stage_bytes, tokens * kTokenBytes});
+         Arguments{{stages, stage_bytes},
+                   p,
+                   tiling,
+                   tokens * kTokenBytes,
+                   follows ? nullptr : shared,
+                   follows ? shared : nullptr});
 }
 
 }  // namespace moray::tiled

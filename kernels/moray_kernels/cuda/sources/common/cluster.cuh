@@ -1,8 +1,8 @@
-// Hopper's clusters: blocks that run at the same time, and can write to each other's shared memory.
+// Hopper's clusters: blocks that run at the same time, and can reach each other's shared memory.
 // On older cards every cluster is one block, and none of this is reached.
 #pragma once
 
-#include "../common/wgmma.cuh"
+#include "wgmma.cuh"
 
 namespace moray {
 
@@ -14,6 +14,16 @@ MORAY_INLINE void arrive_in_cluster() {
   MORAY_ON_HOPPER("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" :: : "memory");
 }
 MORAY_INLINE void wait_for_cluster() { MORAY_ON_HOPPER("barrier.cluster.wait;" :: : "memory"); }
+
+// Like __syncthreads(), for the whole cluster.
+MORAY_INLINE void meet_cluster() { MORAY_ON_HOPPER("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory"); }
+
+// The same place in the shared memory of block `rank`, which must not have ended.
+template <typename T>
+MORAY_INLINE T read_from_block(int rank, const T* place) {
+  MORAY_ON_HOPPER("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(rank));
+  return *place;
+}
 
 // Counts the bytes that other blocks send to this one.
 struct Doorbell {
@@ -49,24 +59,5 @@ struct Doorbell {
     return address;
   }
 };
-
-// As launch(), in clusters of `blocks` along z.
-template <typename Arguments>
-void launch_in_clusters(void (*kernel)(Arguments), dim3 grid, int blocks, int threads, int shared_bytes,
-                        const Arguments& arguments) {
-  if (blocks == 1 || grid.y == 0) return launch(kernel, grid, threads, shared_bytes, arguments);
-  int device;
-  check(cudaGetDevice(&device));
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {1, 1, unsigned(blocks)};
-  const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device));
-  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, attributes, 2};
-  check(cudaLaunchKernelEx(&config, kernel, arguments));
-}
 
 }  // namespace moray
