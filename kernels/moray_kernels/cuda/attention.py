@@ -114,6 +114,6 @@ class AttentionKernels:
         most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
         if rows * shape.heads * blocks > _COUNTERS:
             return Splits(4, blocks, 1, 1)
-        # With a multiprocessor for each block only latency counts, so a warp should have a single page.
-        roomy = self._card.is_hopper and rows * shape.kv_heads * blocks <= self._card.multiprocessors // 2
+        # With most of the card to spare only latency counts, so a warp should have a single page.
+        roomy = self._card.is_hopper and rows * shape.kv_heads * most <= self._card.multiprocessors // 2
         return Splits(8 if roomy else 4, blocks, wanted // blocks, most // blocks)

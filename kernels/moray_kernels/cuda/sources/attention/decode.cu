@@ -160,6 +160,7 @@ struct Block {
     memory.angles.compute(p.rope, position, D);
     if (threadIdx.x < heads) memory.sinks[threadIdx.x] = sink;
     if (cluster_blocks > 1 && threadIdx.x == 0) memory.doorbell.expect(inbox_bytes());
+    __syncthreads();  // for the angles: after the requests, it would hold the queries back behind every warp's pages
 #pragma unroll
     for (int n = 0; n < kRingPages; ++n) {
       if (is_settled(n)) {
@@ -168,7 +169,6 @@ struct Block {
         prefetch_to_l2(in_cache(lane ? p.cache.values : p.cache.keys, pages[n]), Warp::kPageBytes / 2);
       }
     }
-    __syncthreads();
     begin_long_kernel();
     const Inputs inputs = load_inputs();
 #pragma unroll
@@ -340,8 +340,8 @@ __global__ void __launch_bounds__(32 * Warps, Warps == 8 ? 1
 
 }  // namespace
 
-// For the first `rows` tokens. A sequence gets up to `wanted_clusters` clusters of `cluster_blocks` blocks, or up to
-// `most_clusters` if it is very long.
+// For the first `rows` tokens. A sequence gets up to `wanted_clusters` clusters of `cluster_blocks` blocks of `warps`
+// warps, or up to `most_clusters` if it is very long.
 void decode_attention(Tensor q, MaybeTensor k, MaybeTensor v, Tensor out, Tensor keys, Tensor values, int window,
                       Tensor page_table, Tensor slots, Tensor positions, int rows, MaybeTensor frequencies,
                       double magnitude, MaybeTensor sinks, double scale, int warps, int cluster_blocks,

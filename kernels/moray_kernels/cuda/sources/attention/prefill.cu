@@ -110,8 +110,9 @@ struct Multiplier {
   MORAY_INLINE void finish(const Work& work) {
     float sinks[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       sinks[half] = p.sinks ? p.sinks[work.head_of(p, query_of(work, half))] : -INFINITY;
+    }
     multiply<true, false>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -143,8 +144,8 @@ __global__ void __launch_bounds__(Plan::kThreads, 1) attend_rows_kernel(const __
   __syncthreads();
   begin_long_kernel();
 
-  // FP8 passes through the fetchers' registers. All that they do not need go to the multipliers.
-  constexpr int kFetching = Plan::kWarpgroups > 2 ? 32 : sizeof(typename Plan::Kv) == 1 ? 104 : 56;
+  // All the registers that the fetchers do not need go to the multipliers.
+  constexpr int kFetching = Plan::kWarpgroups > 2 ? 32 : 56;
   constexpr int kAtStart = 65536 / Plan::kThreads / 8 * 8;
   constexpr int kMultiplying = (kAtStart + (kAtStart - kFetching) / Plan::kWarpgroups) / 8 * 8;
   if (warp < kWarpgroupThreads / 32) {
@@ -187,9 +188,9 @@ Arguments describe(Tensor q, Tensor out, Tensor keys, Tensor values, int window,
 // behind, so they get a third warpgroup. Two tiles of 80 keys cover a window of 128.
 template <typename Kv, int D>
 void choose_and_run(const Arguments& arguments, int blocks) {
-  if constexpr (!kHopper || std::is_same_v<Kv, fp8>) {
+  if constexpr (!kHopper) {
     run<Plan<Kv, D, 2, 64>>(arguments, blocks);
-  } else if constexpr (D == 128) {
+  } else if constexpr (D == 128 || std::is_same_v<Kv, fp8>) {
     run<Plan<Kv, D, 2, 128>>(arguments, blocks);
   } else if (arguments.cache.window) {
     run<Plan<Kv, D, 3, 80>>(arguments, blocks);

@@ -8,10 +8,11 @@ namespace moray::prefill {
 template <typename Plan>
 struct Fetcher {
   using Kv = typename Plan::Kv;
-  static constexpr int D = Plan::D, kPieces = D / 8;  // a piece is eight elements
-  // A warp takes every fourth page of a tile, 32 pieces at a time.
+  static constexpr int D = Plan::D;
+  // A warp takes every fourth page of a tile, in passes of 16 bytes a lane.
   static constexpr int kTilePages = Plan::kKeys / kPageTokens, kPages = ceil_div(kTilePages, 4);
-  static constexpr int kPassTokens = 32 / kPieces, kPasses = kPageTokens / kPassTokens;
+  static constexpr int kLaneElements = 16 / sizeof(Kv), kPassTokens = 32 * kLaneElements / D;
+  static constexpr int kPasses = kPageTokens / kPassTokens;
 
   const Arguments& p;
   typename Plan::Memory& memory;
@@ -35,21 +36,23 @@ struct Fetcher {
 
   MORAY_INLINE bool has_page(int page) const { return 4 * page + 3 < kTilePages || 4 * page + warp < kTilePages; }
 
-  MORAY_INLINE uint32_t target(int page, int pass) const {
-    // The swizzle repeats every eight rows, which leaves most of the address a constant.
-    return ring.tile().at(pass * kPassTokens % 8 + lane / kPieces, lane % kPieces * 8) +
-           ((4 * page + warp) * kPageTokens + pass * kPassTokens / 8 * 8) * ring.tile().kRowBytes;
+  // For the lane's eight elements of a run of 256. The swizzle repeats every eight rows, which leaves most of the
+  // address a constant.
+  MORAY_INLINE uint32_t target(int page, int run) const {
+    const int token = run * 256 / D;
+    return ring.tile().at(token % 8 + lane / (D / 8), lane % (D / 8) * 8) +
+           ((4 * page + warp) * kPageTokens + token / 8 * 8) * ring.tile().kRowBytes;
   }
 
   MORAY_INLINE Share share_of(const Work& work, int row, int first_key) const {
     Share share;
-    share.keys_left = work.end_key - first_key - warp * kPageTokens - lane / kPieces;
+    share.keys_left = work.end_key - first_key - warp * kPageTokens - lane / (D / kLaneElements);
 #pragma unroll
     for (int i = 0; i < kPages; ++i) {
       const int index = min(first_key / kPageTokens + 4 * i + warp, (work.end_key - 1) / kPageTokens);
       const int page = p.cache.window ? first_unrolled_page(work.first_token, row, p.cache.window) + index
                                       : p.cache.page_table[p.rows[row].slot][index];
-      share.offsets[i] = (int64_t{page} * p.cache.kv_heads + work.kv_head) * (kPageTokens * D) + 8 * lane;
+      share.offsets[i] = (int64_t{page} * p.cache.kv_heads + work.kv_head) * (kPageTokens * D) + kLaneElements * lane;
     }
     return share;
   }
@@ -65,49 +68,65 @@ struct Fetcher {
     ring.advance();
   }
 
-  // FP8 passes through registers, to be widened.
-  using Narrow = uint2[kPages * kPasses];
+  // FP8 lands in a staging area, whose pages each belong to one warp, and is widened from there.
+  MORAY_INLINE uint32_t staged(bool values, int page) const {
+    return shared_address(memory.staging[values]) + (4 * page + warp) * kPageTokens * D;
+  }
 
-  MORAY_INLINE void load_tile(Narrow& narrow, const void* cache, const Share& share) const {
+  MORAY_INLINE void stage_tile(bool values, const Share& share) const {
 #pragma unroll
     for (int i = 0; i < kPages * kPasses; ++i) {
       const int page = i / kPasses, pass = i % kPasses;
-      narrow[i] = has_page(page) && share.is_written(page, pass)
-                      ? __ldcg(reinterpret_cast<const uint2*>(share.source(cache, page, pass)))
-                      : uint2{};
+      copy_async(staged(values, page) + (32 * pass + lane) * 16,
+                 share.source(values ? p.cache.values : p.cache.keys, page, pass), share.is_written(page, pass));
     }
   }
 
-  MORAY_INLINE void widen_tile(const Narrow& narrow) {
+  MORAY_INLINE void widen_tile(bool values) {
+    static_assert(kTilePages % 4 == 0);
+    wait_for_copies<1>();
+    __syncwarp();
     ring.wait_until_drained();
 #pragma unroll
-    for (int i = 0; i < kPages * kPasses; ++i) {
-      if (!has_page(i / kPasses)) continue;
-      store_as(static_cast<uint4*>(__cvta_shared_to_generic(target(i / kPasses, i % kPasses))),
-               Stored<fp8>{narrow[i]}.activations());
+    for (int page = 0; page < kPages; ++page) {
+      uint32_t narrow[D / 16][2];
+#pragma unroll
+      for (int run = 0; run < D / 16; ++run) load_shared(narrow[run], staged(values, page) + (32 * run + lane) * 8);
+#pragma unroll
+      for (int run = 0; run < D / 16; ++run) {
+        store_as(static_cast<uint4*>(__cvta_shared_to_generic(target(page, run))),
+                 Stored<fp8>{{narrow[run][0], narrow[run][1]}}.activations());
+      }
     }
     fence_for_async_units();
     ring.filled().arrive();
     ring.advance();
+    __syncwarp();
   }
 
   // Returns thread 0's next ticket. It is drawn late, so that no block hoards work, but with a tile's time left for
   // the answer to come.
   MORAY_INLINE int fetch_keys_and_values(const Work& work, int row) {
-    constexpr bool kFp8 = std::is_same_v<Kv, fp8>;
-    Narrow keys, values;
-    Share share = share_of(work, row, work.first_key);
-    if constexpr (kFp8) load_tile(keys, p.cache.keys, share), load_tile(values, p.cache.values, share);
+    if constexpr (Plan::kFp8) {
+      const Share first = share_of(work, row, work.first_key);
+      stage_tile(false, first), commit_copies();
+      stage_tile(true, first), commit_copies();
+    }
     int ticket = 0;
 #pragma unroll 1
     for (int key = work.first_key; key < work.end_key; key += Plan::kKeys) {
-      if (threadIdx.x == 0 && key + Plan::kKeys >= work.end_key) ticket = atomicAdd(p.counters, 1);
-      if constexpr (kFp8) {  // a tile ahead, to hide the loads' latency
-        share = share_of(work, row, key + Plan::kKeys);
-        widen_tile(keys), load_tile(keys, p.cache.keys, share);
-        widen_tile(values), load_tile(values, p.cache.values, share);
+      const bool is_last = key + Plan::kKeys >= work.end_key;
+      if (threadIdx.x == 0 && is_last) ticket = atomicAdd(p.counters, 1);
+      if constexpr (Plan::kFp8) {
+        const Share next = share_of(work, row, key + Plan::kKeys);
+#pragma unroll
+        for (int values = 0; values < 2; ++values) {
+          widen_tile(values);
+          if (!is_last) stage_tile(values, next);
+          commit_copies();
+        }
       } else {
-        share = share_of(work, row, key);
+        const Share share = share_of(work, row, key);
         copy_tile(p.cache.keys, share);
         copy_tile(p.cache.values, share);
       }

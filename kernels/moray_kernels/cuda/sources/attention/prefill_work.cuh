@@ -99,12 +99,15 @@ struct Plan {
 
   static constexpr int kMostBytes = (kHopper ? 226 : 98) * 1024, kRowBytes = 2 * D;
   static constexpr int kQueryTiles = kHopper && D == 64 ? 2 : 1;
-  static constexpr int kKvTiles = std::min(8, (kMostBytes / kRowBytes - kQueryTiles * kQueries) / kKeys);
+  static constexpr bool kFp8 = std::is_same_v<Kv, fp8>;
+  static constexpr int kStagingRows = kFp8 ? kKeys : 0;  // where a tile of keys and one of values land as FP8
+  static constexpr int kKvTiles = std::min(8, (kMostBytes / kRowBytes - kQueryTiles * kQueries - kStagingRows) / kKeys);
   using QueryRing = Ring<kQueryTiles, kQueries, D>;
   using KvRing = Ring<kKvTiles, kKeys, D>;  // keys and values alternate
 
   struct Memory {
     uint8_t queries[kQueryTiles][kQueries][kRowBytes], keys_and_values[kKvTiles][kKeys][kRowBytes];
+    uint8_t staging[2][kFp8 ? kKeys * D : 16];
     uint64_t query_barriers[kQueryTiles][2], kv_barriers[kKvTiles][2];
     Work work[kQueryTiles];
     int tickets[2];
