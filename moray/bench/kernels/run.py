@@ -51,7 +51,8 @@ def run(ops: Collection[str], models: Collection[str], as_json: bool) -> None:
         raise StartupError("`moray bench kernels` times CUDA kernels, and PyTorch finds no GPU here")
     try:
         rig = Rig(GPU, measure_ceilings(GPU))
-        rig.operations().start([], progress=functools.partial(print, file=sys.stderr))
+        for portable in (False, True) if "moe" in ops else (False,):
+            rig.operations(portable=portable).start([], progress=functools.partial(print, file=sys.stderr))
     except (KernelError, torch.OutOfMemoryError) as error:
         raise StartupError(_first_line(error)) from None
     run_parts(rig, parts, Report(torch.cuda.get_device_name(GPU), rig.ceilings, as_json))
