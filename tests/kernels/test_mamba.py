@@ -59,6 +59,8 @@ def test_scan_and_convolution_in_any_chunks(portable, shape, state_dtype):
         batch_of(prefill=[(1, 0, 5), (2, 0, 127), (4, 0, 129), (3, 0, 1), (5, 0, 2)]),
         batch_of([(3, 1), (1, 5)], [(2, 127, 64), (5, 2, 2), (4, 0, 1)]),
         batch_of(prefill=[(5, 4, 300)]),
+        batch_of(prefill=[(3, 2, 1024)]),
+        batch_of(prefill=[(1, 6, 65)]),
     ):
         xbc, dt = inputs_for(batch, shape)
         assert_close(

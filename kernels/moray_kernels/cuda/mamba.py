@@ -93,7 +93,8 @@ class MambaKernels:
                 self._card.run(
                     "settle", *recurrence, *rows, batch.prefill_table, *(cache[n] for n in _PENDING)
                 )
-            self._card.run("scan", *recurrence, batch.prefill_table, self._card.shared_bytes())
+            limits = self._card.multiprocessors, self._card.shared_bytes()
+            self._card.run("scan", *recurrence, batch.prefill_table, *limits)
         return y
 
     def describe(self) -> str:

@@ -6,6 +6,10 @@
 //   S    = exp(L[last]) * S + sum over s of exp(L[last] - L[s]) * step[s] * x[s] ⊗ B[s]
 //
 // Only S passes from chunk to chunk, so everything else is fetched and prepared ahead, in a ring of stages.
+//
+// Where that leaves half the card idle, a sequence gets two blocks. The second catches up through the first's
+// tokens, computing S alone, which is about three times as fast; so they share no results.
+#include "../common/cluster.cuh"
 #include "../common/tensor_copy.cuh"
 #include "state.cuh"
 
@@ -21,6 +25,7 @@ using Chunk = SharedMatrix<kChunk>;  // a row for each token
 struct Arguments : Recurrence {
   const PrefillRow* rows;
   int stages;
+  bool in_pairs;
   CUtensorMap slabs;  // of xbc
 };
 
@@ -28,6 +33,7 @@ struct Arguments : Recurrence {
 struct Place {
   PrefillRow sequence;
   int head, first_row, rows;  // first_row counts through all heads
+  int first_output = 0;       // it catches up through the tokens before this
 };
 
 // Tokens past the end have step 0, and so change nothing.
@@ -109,7 +115,7 @@ struct Preparer {
     };
     if (warp < stage.kSlabs) {
       copy(warp, b + warp * kSlabColumns);
-      copy(stage.kSlabs + warp, b + p.groups * N + warp * kSlabColumns);
+      if (first >= place.first_output) copy(stage.kSlabs + warp, b + p.groups * N + warp * kSlabColumns);
     }
     if (warp == 3) copy(2 * stage.kSlabs, place.first_row);
   }
@@ -143,7 +149,6 @@ struct Preparer {
   }
 
   MORAY_INLINE void pair_tokens(const Stage<N>& stage) const {
-    stage.fetched().wait(stage.phase);
     uint32_t c[N / 16][4];
 #pragma unroll
     for (int k = 0; k < N / 16; ++k) stage.c().load(c[k], 16 * warp, 16 * k, lane);
@@ -174,7 +179,6 @@ struct Preparer {
       }
       stage.pairs().store(pairs, 16 * warp, 16 * square, lane);
     }
-    stage.paired().arrive();
   }
 
   MORAY_INLINE void run(Stage<N> pairing) {
@@ -192,7 +196,9 @@ struct Preparer {
     const int ahead = (p.stages > 2 ? p.stages - 1 : p.stages) * kChunk;
     for (int first = 0; first < place.sequence.length; first += kChunk) {
       fetch_up_to(first + ahead);
-      pair_tokens(pairing);
+      pairing.fetched().wait(pairing.phase);
+      if (first >= place.first_output) pair_tokens(pairing);
+      pairing.paired().arrive();
       pairing.advance(p.stages);
     }
   }
@@ -232,39 +238,65 @@ struct StateKeeper {
     return load_as<float2>(&values[8 * octet + lane % 4 * 2]);
   }
 
-  // Leaves S · C in y, and moves S on. A slab is narrowed and decayed while the one before is multiplied.
-  MORAY_INLINE void advance(float (&y)[kChunk / 8][4], const Stage<N>& stage) {
-    const Decays& decays = stage.header->decays;
-    uint32_t inputs[kChunk / 16][4], narrowed[2][4][4];
+  // Each token's x, weighted as it counts at the chunk's end.
+  MORAY_INLINE void weigh_inputs(uint32_t (&inputs)[kChunk / 16][4], const Stage<N>& stage) const {
 #pragma unroll
     for (int k = 0; k < kChunk / 16; ++k) {
       stage.x().load_transposed(inputs[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 x = unpack(inputs[k][i]), weights = of_tokens(decays.to_end, 2 * k + i / 2);
+        const float2 x = unpack(inputs[k][i]), weights = of_tokens(stage.header->decays.to_end, 2 * k + i / 2);
         inputs[k][i] = pack(x.x * weights.x, x.y * weights.y);
       }
     }
     pin(inputs);
-    const float decay = decays.from_start[kChunk - 1];
+  }
+
+  MORAY_INLINE void decay_slab(int slab, float decay) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) pin(state[8 * slab + i / 4][i % 4] *= decay);
+  }
+
+  MORAY_INLINE void add_to_slab(int slab, const uint32_t (&inputs)[kChunk / 16][4], const Stage<N>& stage) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) multiply_by_columns<64>(state + 8 * slab, inputs[k], stage.b(), 16 * k, 64 * slab);
+    wgmma_commit();
+  }
+
+  MORAY_INLINE void catch_up(const Stage<N>& stage) {
+    uint32_t inputs[kChunk / 16][4];
+    weigh_inputs(inputs, stage);
+    const float decay = stage.header->decays.from_start[kChunk - 1];
 #pragma unroll
     for (int slab = 0; slab < N / kSlabColumns; ++slab) {
-      float (*columns)[4] = state + 8 * slab;
+      decay_slab(slab, decay);
+      wgmma_begin();
+      add_to_slab(slab, inputs, stage);
+    }
+    wgmma_wait();
+    pin(state);
+    stage.drained().arrive();
+  }
+
+  // Leaves S · C in y, and moves S on. A slab is narrowed and decayed while the one before is multiplied.
+  MORAY_INLINE void advance(float (&y)[kChunk / 8][4], const Stage<N>& stage) {
+    uint32_t inputs[kChunk / 16][4], narrowed[2][4][4];
+    weigh_inputs(inputs, stage);
+    const float decay = stage.header->decays.from_start[kChunk - 1];
+#pragma unroll
+    for (int slab = 0; slab < N / kSlabColumns; ++slab) {
       uint32_t (&old)[4][4] = narrowed[slab % 2];
       if (slab >= 2) wgmma_wait<2>();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) narrow_to_operand(old[k], columns + 2 * k);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) pin(columns[i / 4][i % 4] *= decay);
+      for (int k = 0; k < 4; ++k) narrow_to_operand(old[k], state + 8 * slab + 2 * k);
+      decay_slab(slab, decay);
       pin(old);
       wgmma_begin();
       if (slab == 0) multiply_by_rows<kChunk, false>(y, old[0], stage.c(), 0, 0);
 #pragma unroll
       for (int k = slab == 0; k < 4; ++k) multiply_by_rows<kChunk>(y, old[k], stage.c(), 0, 64 * slab + 16 * k);
       wgmma_commit();
-#pragma unroll
-      for (int k = 0; k < 4; ++k) multiply_by_columns<64>(columns, inputs[k], stage.b(), 16 * k, 64 * slab);
-      wgmma_commit();
+      add_to_slab(slab, inputs, stage);
     }
     wgmma_wait<1>();
     pin(y);
@@ -317,20 +349,30 @@ struct StateKeeper {
     }
   }
 
-  template <typename State>
   MORAY_INLINE void run(Stage<N> stage) {
-    if (place.sequence.has_state) exchange<State, false>();
-    for (int first = 0; first < place.sequence.length; first += kChunk) {
+    int first = 0;
+    for (; kHopper && first < place.first_output; first += kChunk, stage.advance(p.stages)) {
+      stage.fetched().wait(stage.phase);
+      catch_up(stage);
+    }
+    for (; first < place.sequence.length; first += kChunk, stage.advance(p.stages)) {
       float y[kChunk / 8][4];
       stage.fetched().wait(stage.phase);
       advance(y, stage);
       add_own_chunk(y, stage);
       emit(y, stage, first);
-      stage.advance(p.stages);
     }
-    exchange<State, true>();
   }
 };
+
+MORAY_INLINE Place find_place(const Arguments& p, bool is_first_of_pair) {
+  const int head = blockIdx.y, offset = (blockIdx.x >> p.in_pairs) * kBlockRows;
+  Place place{p.rows[blockIdx.z], head, head * p.head_size + offset, min(kBlockRows, p.head_size - offset)};
+  int& length = place.sequence.length = same_in_warp(place.sequence.length);
+  const int split = min(length, ceil_div(5 * ceil_div(length, kChunk), 8) * kChunk);  // where both take about as long
+  if (p.in_pairs) (is_first_of_pair ? length : place.first_output) = split;
+  return place;
+}
 
 template <typename State, int N>
 __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __grid_constant__ Arguments p) {
@@ -344,32 +386,39 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __
     mine.drained().expect_arrivals(kWarpgroupThreads);
     fence_for_async_units();
   }
-  const int head = blockIdx.y, offset = blockIdx.x * kBlockRows;
-  Place place{p.rows[blockIdx.z], head, head * p.head_size + offset, min(kBlockRows, p.head_size - offset)};
-  place.sequence.length = same_in_warp(place.sequence.length);
+  if (threadIdx.x == 32) prefetch_description(p.slabs);
+  const bool is_first_of_pair = p.in_pairs && blockIdx.x % 2 == 0;
+  const Place place = find_place(p, is_first_of_pair);
   __syncthreads();
   begin_long_kernel();
 
   const Stage<N> first{shared_address(stages), headers};
   if (warp < 4) {
-    StateKeeper<N>{p, place, 16 * warp, lane, p.skip[head]}.template run<State>(first);
+    StateKeeper<N> keeper{p, place, 16 * warp, lane, p.skip[place.head]};
+    if (place.sequence.has_state) keeper.template exchange<State, false>();
+    keeper.run(first);
+    if (p.in_pairs) meet_cluster();  // the first block has read the old state
+    if (!is_first_of_pair) keeper.template exchange<State, true>();
   } else {
-    Preparer<N>{p, place, warp - 4, lane, p.dt_bias[head], p.decay_rate[head] * kLog2e}.run(first);
+    Preparer<N>{p, place, warp - 4, lane, p.dt_bias[place.head], p.decay_rate[place.head] * kLog2e}.run(first);
+    if (p.in_pairs) meet_cluster();
   }
 }
 
 }  // namespace
 
 // A block takes as many stages as fit in `shared_bytes`.
-void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, int shared_bytes) {
+void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, int multiprocessors, int shared_bytes) {
   Arguments p{describe_recurrence(MORAY_RECURRENCE_ARGUMENTS), prefill_rows(prefill)};
   p.slabs = describe_slabs(p.xbc, xbc.size(0), xbc.size(1), kChunk);
+  const dim3 grid(ceil_div(p.head_size, kBlockRows), p.heads, prefill.size(0));
+  p.in_pairs = kHopper && 2 * grid.x * grid.y * grid.z <= multiprocessors;
   with_state(state, [&](auto type, auto size) {
     constexpr int kSize = decltype(size)::value, kStageBytes = Stage<kSize>::kBytes + sizeof(StageHeader);
     p.stages = std::min(kMaxStages, shared_bytes / kStageBytes);
     MORAY_REQUIRE(p.stages >= 1) << "a chunk does not fit in shared memory";
-    launch(scan_kernel<decltype(type), kSize>, dim3(ceil_div(p.head_size, kBlockRows), p.heads, prefill.size(0)),
-           2 * kWarpgroupThreads, p.stages * kStageBytes, p);
+    launch(scan_kernel<decltype(type), kSize>, dim3(grid.x << p.in_pairs, grid.y, grid.z), 2 * kWarpgroupThreads,
+           p.stages * kStageBytes, p, dim3(1 + p.in_pairs));
   });
 }
 
