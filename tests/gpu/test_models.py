@@ -14,6 +14,7 @@ from moray_worker.checkpoint.metadata import open_checkpoint
 from moray_worker.collectives import Group
 from moray_worker.execution.engine import Engine
 from moray_worker.models.loading import load_model
+from moray_worker.models.model import Model
 from moray_worker.scheduling.request import Request
 from moray_worker.settings import EngineSettings
 from tests.kernels.inputs import CPU, GPU
@@ -51,7 +52,20 @@ class ForcedChoices:
 
     def experts(self, x, layer, forced=None):
         ranks = torch.arange(layer.routing.top_k, dtype=torch.int32, device=x.device)
-        return super().experts(x, layer, (self.positions[:, None] * 5 + ranks) % layer.router.rows)
+        positions = self.positions if len(x) == len(self.positions) else self.positions[self.wanted]
+        return super().experts(x, layer, (positions[:, None] * 5 + ranks) % layer.router.rows)
+
+
+@pytest.fixture(autouse=True)
+def tell_operations_the_wanted_rows(monkeypatch):
+    """The last experts of a prompt run on only those."""
+    forward = Model.forward
+
+    def telling(model, token_ids, batch, caches, wanted=None):
+        model.operations.wanted = wanted
+        return forward(model, token_ids, batch, caches, wanted)
+
+    monkeypatch.setattr(Model, "forward", telling)
 
 
 class ForcedReference(ForcedChoices, ReferenceOperations):
