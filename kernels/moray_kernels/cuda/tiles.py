@@ -66,7 +66,7 @@ class Dense:
     """Each block takes this share of a multiprocessor's shared memory."""
 
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
-        chunks = 2 if self.tokens <= 32 and matrix.layout.name != "bf16" else 1
+        chunks = 2 if self.tokens in (16, 32, 88) and matrix.layout.name != "bf16" else 1
         stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
         inbox = math.ceil(self.panels * self.tokens / 2 / self.splits) * (self.splits - 1) * 512
         needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox

@@ -24,10 +24,10 @@ struct Arguments {
   Divisor columns, splits;  // the grid's y and x
 };
 
-// Small tiles are limited by issuing instructions, so they share a stage's bookkeeping between two chunks.
+// Where issuing instructions is the limit, tiles share a stage's bookkeeping between two chunks.
 template <typename Format>
 constexpr int stage_chunks(int tokens) {
-  return tokens <= 32 && !std::is_same_v<Format, Bf16> ? 2 : 1;
+  return (tokens <= 32 || tokens == 88) && !std::is_same_v<Format, Bf16> ? 2 : 1;
 }
 
 // A stage holds [chunk] activations, then [panel][chunk] weights. After the ring comes the inbox for others' sums.
@@ -135,6 +135,7 @@ struct Warp {
   MORAY_INLINE void add_up_cluster(float (&sums)[kOctets][4], uint32_t owned, float4* inbox,
                                    const Doorbell& doorbell) const {
     const int others = gridDim.x - 1;
+    wait_for_cluster();  // every inbox is ready
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int number = index * kOctets + octet, turn = a.splits.divide(number), owner = number - turn * gridDim.x;
@@ -203,7 +204,6 @@ MORAY_INLINE void multiply(const Arguments& a) {
   if (fills && warp.fetches_weights()) warp.fetch(lane_stage, lane * kChunks);
   const int row = first_panel * kPanelRows + index * kStripRows + lane / 4 * 2;
   Epilogue epilogue(p, 0, warp.kRoomy ? row : p.rows);
-  if (gridDim.x > 1) wait_for_cluster();  // every inbox is ready
   begin_long_kernel();
   if (!has_panel) return;
   if (fills && warp.fetches_activations()) warp.fetch(lane_stage, lane * kChunks);
