@@ -7,7 +7,7 @@ It needs a GPU, and prints one JSON line for each state type and algorithm.
 
 import torch
 
-from benchmarks.timing import report
+from benchmarks.report import report
 from moray.bench.kernels.inputs import GPU, normal, random_mamba
 from moray.bench.kernels.mamba_case import no_pages
 from moray_kernels import Batch, KernelOptions, MambaShape, create_operations

@@ -12,7 +12,7 @@ import sys
 
 from torch import Tensor
 
-from benchmarks.timing import report
+from benchmarks.report import report
 from moray.cli.server_flags import add_server_flags, settings_from
 from moray_worker.collectives import Group
 from moray_worker.errors import StartupError

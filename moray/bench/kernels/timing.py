@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from moray_kernels.cuda.capture import capture
+
 
 @functools.cache
 def _capturing_stream() -> torch.cuda.Stream:
@@ -25,13 +27,8 @@ def microseconds(
     step()
     advance()
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capturing_stream()):
-        graph.capture_begin()
-        try:
-            step()
-        finally:
-            graph.capture_end()
+    with torch.cuda.stream(_capturing_stream()), capture() as graph:
+        step()
     flush = torch.zeros(64 << 20, dtype=torch.int32, device="cuda")
     times = []
     for _ in range(repeats * cycle):
