@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import structlog
 
@@ -127,6 +127,12 @@ def _take_back_output() -> None:
 
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     ray._private.worker.print_to_stdstream = report
+    ray._private.worker.print = _print_whole_line
+
+
+def _print_whole_line(line: str, file: TextIO) -> None:
+    """For a rank's lines. `print` writes the newline apart, and a line of ours could come between."""
+    file.write(f"{line}\n")
 
 
 def _stop() -> None:
