@@ -14,7 +14,7 @@ _DENSE_WARPGROUPS = {
     16: 8,
     32: 8,
     64: 6,
-    88: 5,
+    88: 4,
     128: 4,
     176: 4,
 }  # what the registers hold, by the tile's tokens
@@ -68,7 +68,7 @@ class Dense:
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
         chunks = 2 if self.tokens in (16, 32, 88) and matrix.layout.name != "bf16" else 1
         stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
-        inbox = math.ceil(self.panels * self.tokens / 2 / self.splits) * (self.splits - 1) * 512
+        inbox = math.ceil(4 * self.panels / self.splits) * (self.splits - 1) * self.tokens * _STRIP_ROWS * 4
         needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox
         return card.is_hopper and matrix.experts == 1 and needed <= card.shared_bytes(self.resident)
 

@@ -30,6 +30,8 @@ constexpr int stage_chunks(int tokens) {
   return (tokens <= 32 || tokens == 88) && !std::is_same_v<Format, Bf16> ? 2 : 1;
 }
 
+constexpr int strip_bytes(int tokens) { return kStripRows * tokens * sizeof(float); }
+
 // A stage holds [chunk] activations, then [panel][chunk] weights. After the ring comes the inbox for others' sums.
 template <typename Format, int Tokens>
 struct Warp {
@@ -124,48 +126,45 @@ struct Warp {
     pin(sums);
   }
 
-  // The octets of all warps are numbered through, and the cluster's blocks own them in turn. A bit for each of this
-  // warp's.
-  MORAY_INLINE uint32_t owned_octets() const {
-    const int number = index * kOctets + lane;
-    return __ballot_sync(kAllLanes, lane < kOctets && number - a.splits.divide(number) * gridDim.x == blockIdx.x);
-  }
+  // The cluster's blocks own the tile's strips in turn. The order gives each scheduler a share of a block's own.
+  MORAY_INLINE int turn() const { return a.splits.divide(index ^ index / 4); }
+  MORAY_INLINE int owner() const { return (index ^ index / 4) - turn() * gridDim.x; }
+  MORAY_INLINE bool is_owner() const { return owner() == blockIdx.x; }
 
-  // Each block sends its sums to their owners, which add them in a fixed order. `inbox` is [turn][other block][lane].
-  MORAY_INLINE void add_up_cluster(float (&sums)[kOctets][4], uint32_t owned, float4* inbox,
-                                   const Doorbell& doorbell) const {
+  // The owner adds the others' sums to its own in a fixed order. `inbox` is [turn][other block][octet][lane].
+  MORAY_INLINE void add_up_cluster(float (&sums)[kOctets][4], float4* inbox, const Doorbell& doorbell) const {
     const int others = gridDim.x - 1;
+    float4* parts = inbox + turn() * others * kOctets * 32 + lane;
     wait_for_cluster();  // every inbox is ready
+    if (!is_owner()) {
+      parts += (blockIdx.x - (blockIdx.x > owner())) * kOctets * 32;
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const int number = index * kOctets + octet, turn = a.splits.divide(number), owner = number - turn * gridDim.x;
-      const int other = blockIdx.x - (blockIdx.x > owner);
-      if (owner != blockIdx.x)
-        doorbell.send(owner, inbox + 32 * (turn * others + other) + lane, as_float4(sums[octet]));
+      for (int octet = 0; octet < kOctets; ++octet) doorbell.send(owner(), parts + 32 * octet, as_float4(sums[octet]));
+      return;
     }
     doorbell.wait();
-#pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      if (!(owned >> octet & 1)) continue;
-      const float4* parts = inbox + 32 * a.splits.divide(index * kOctets + octet) * others + lane;
-      float4 total = as_float4(sums[octet]);
 #pragma unroll(Tokens <= 32 ? kMaxSplits - 1 : 1)
-      for (int other = 0; other < kMaxSplits - 1 && other < others; ++other) total = total + parts[32 * other];
-      sums[octet][0] = total.x, sums[octet][1] = total.y, sums[octet][2] = total.z, sums[octet][3] = total.w;
+    for (int other = 0; other < kMaxSplits - 1 && other < others; ++other) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const float4 part = parts[(other * kOctets + octet) * 32];
+        sums[octet][0] += part.x, sums[octet][1] += part.y, sums[octet][2] += part.z, sums[octet][3] += part.w;
+      }
     }
   }
 
-  MORAY_INLINE void store(const float (&sums)[kOctets][4], uint32_t owned, const Epilogue& epilogue) const {
-    with_epilogue_kind(a.product, [&](auto kind) {
+  // This runs once, from a cold instruction cache, so its length is its cost.
+  MORAY_INLINE void store(const float (&sums)[kOctets][4], const Epilogue& epilogue) const {
+    const Product& p = a.product;
+    const int first = first_token() + lane % 4 * 2, tokens = epilogue.row < p.rows ? p.outputs - first : 0;
+    with_epilogue_kind(p, [&](auto kind) {
+      const auto out = epilogue.destination(kind, p);
+      auto* target = out[first];
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        if (!(owned >> octet & 1)) continue;
-#pragma unroll
-        for (int odd = 0; odd < 2; ++odd) {
-          const int token = first_token() + 8 * octet + lane % 4 * 2 + odd;
-          epilogue.store(kind, a.product, token < a.product.outputs ? token : -1, sums[octet][odd],
-                         sums[octet][2 + odd]);
-        }
+      for (int octet = 0; octet < kOctets; ++octet, target += 8 * out.stride) {
+        epilogue.store_if(kind, 8 * octet < tokens, p.activation, target, sums[octet][0], sums[octet][2]);
+        epilogue.store_if(kind, 8 * octet + 1 < tokens, p.activation, target + out.stride, sums[octet][1],
+                          sums[octet][3]);
       }
     });
   }
@@ -192,8 +191,7 @@ MORAY_INLINE void multiply(const Arguments& a) {
     lane_stage.filled().expect_arrivals(panels + 1);
     lane_stage.drained().expect_arrivals(kWarpgroupThreads * panels);
   }
-  const int expected_bytes = __popc(warp.owned_octets()) * (gridDim.x - 1) * 32 * sizeof(float4);
-  if (gridDim.x > 1 && lane == 0) doorbells[index].expect(expected_bytes);
+  if (gridDim.x > 1 && lane == 0 && warp.is_owner()) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
   if (threadIdx.x == 32) prefetch_description(a.x);
   fence_for_async_units();
   __syncthreads();
@@ -205,17 +203,15 @@ MORAY_INLINE void multiply(const Arguments& a) {
   const int row = first_panel * kPanelRows + index * kStripRows + lane / 4 * 2;
   Epilogue epilogue(p, 0, warp.kRoomy ? row : p.rows);
   begin_long_kernel();
-  if (!has_panel) return;
+  if (!has_panel) return gridDim.x > 1 ? wait_for_cluster() : void();
   if (fills && warp.fetches_activations()) warp.fetch(lane_stage, lane * kChunks);
   __syncwarp();
 
   float sums[Tokens / 8][4] = {};
   warp.multiply(sums, ring);
   if (!warp.kRoomy) epilogue = Epilogue(p, 0, row);
-  const uint32_t owned = warp.owned_octets();
-  if (gridDim.x > 1)
-    warp.add_up_cluster(sums, owned, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
-  warp.store(sums, owned, epilogue);
+  if (gridDim.x > 1) warp.add_up_cluster(sums, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
+  if (warp.is_owner()) warp.store(sums, epilogue);
 }
 
 template <typename Format, int Tokens>
@@ -238,7 +234,7 @@ Plan plan(const Product& p, int tokens, int panels, int splits, int shared_bytes
   const int chunks = stage_chunks<Format>(tokens), steps = ceil_div(p.chunks, chunks);
   splits = std::min(splits, steps);
   const int all_panels = ceil_div(p.rows, kPanelRows), columns = ceil_div(all_panels, panels);
-  const int inbox_bytes = ceil_div(4 * panels * tokens / 8, splits) * (splits - 1) * 32 * sizeof(float4);
+  const int inbox_bytes = ceil_div(4 * panels, splits) * (splits - 1) * strip_bytes(tokens);
   const int room = shared_bytes - kSwizzleAlignment - inbox_bytes;  // the barriers come first
   const int stage_bytes =
       ceil_div(chunks * (2 * kChunkDepth * tokens + panels * Format::kRecordBytes), kSwizzleAlignment) *

@@ -50,19 +50,34 @@ struct Epilogue {
     if (p.bias) bias = __ldg(reinterpret_cast<const float2*>(p.bias + index));
   }
 
-  // A negative `output_row` stores nothing.
   template <typename Kind>
-  MORAY_INLINE void store(Kind, const Product& p, int output_row, float even, float odd) const {
+  MORAY_INLINE auto destination(Kind, const Product& p) const {
+    if constexpr (Kind::value == kWide) {
+      return Rows<float>{p.wide_out.data + row, p.wide_out.stride};
+    } else {
+      return Rows<bf16>{p.out.data + (Kind::value == kGated ? row / 2 : row), p.out.stride};
+    }
+  }
+
+  template <typename Kind, typename T>
+  MORAY_INLINE void store_if(Kind, bool wanted, const Activation& activation, T* target, float even, float odd) const {
     even = even * scale.x + bias.x;
     odd = odd * scale.y + bias.y;
-    if (output_row < 0 || row >= p.rows) return;
     if constexpr (Kind::value == kGated) {
-      p.out[output_row][row / 2] = __float2bfloat16(p.activation.gate(even, odd));
+      if (wanted) *target = __float2bfloat16(activation.gate(even, odd));
     } else if constexpr (Kind::value == kWide) {
-      store_as(p.wide_out[output_row] + row, float2{even, odd});
+      if (wanted) store_as(target, float2{even, odd});
     } else {
-      store_as(p.out[output_row] + row, pack(p.activation.plain(even), p.activation.plain(odd)));
+      const uint32_t pair = pack(activation.plain(even), activation.plain(odd));
+      if (wanted) store_as(target, pair);
     }
+  }
+
+  // A negative `output_row` stores nothing.
+  template <typename Kind>
+  MORAY_INLINE void store(Kind kind, const Product& p, int output_row, float even, float odd) const {
+    if (output_row < 0 || row >= p.rows) return;
+    store_if(kind, true, p.activation, destination(kind, p)[output_row], even, odd);
   }
 };
 

@@ -47,14 +47,14 @@ struct ClusterArguments {
   RouteArguments routing;
 };
 
-// The same for more tokens. With as many splits as octets, each block ends up with all the logits of eight tokens.
+// The same for more tokens. A cluster computes their logits, and each of its blocks routes eight.
 template <int Scores>
 __global__ void __launch_bounds__(kWarpgroupThreads* dense::kMaxPanels, 1)
     clustered_route_kernel(const __grid_constant__ ClusterArguments p) {
   __shared__ typename Router<Scores>::Shared shared;
   const Router<Scores> router(p.routing, shared);
   dense::multiply<Bf16, kClusterTokens>(p.product);
-  __syncthreads();
+  meet_cluster();
   const int warp = threadIdx.x / 32;
   router.route(warp < 8 ? blockIdx.z * kClusterTokens + 8 * blockIdx.x + warp : INT_MAX, false);
 }
