@@ -44,19 +44,33 @@ def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remed
         algorithms(shape, **options)
 
 
-@pytest.mark.parametrize("is_hopper, shared_bytes", [(True, 228 * 1024), (False, 100 * 1024)])
-def test_every_product_has_ways_to_run_and_all_of_them_fit(is_hopper, shared_bytes):
+def card_like(is_hopper):
     card = SimpleNamespace(is_hopper=is_hopper, multiprocessors=132, l2_bytes=50 << 20)
-    card.shared_bytes = lambda resident=1: shared_bytes // resident - 1024
+    card.shared_bytes = lambda resident=1: (228 if is_hopper else 100) * 1024 // resident - 1024
+    return card
+
+
+def test_a_dense_tile_is_sized_for_the_splits_that_a_short_depth_leaves():
+    # 14 chunks leave 7 splits, whose inbox is 12 strips and not 7: 12,288 + 3 * 21,504 + 1,024 > 76,800.
+    tile, card = tiles.Dense(16, 2, 8, 3), card_like(is_hopper=True)
+    assert not tile.fits(card, SimpleNamespace(depth=896, experts=1, layout=packing._FP8))
+    assert tile.fits(card, SimpleNamespace(depth=1024, experts=1, layout=packing._FP8))
+
+
+@pytest.mark.parametrize("is_hopper", [True, False])
+def test_every_product_has_ways_to_run_and_all_of_them_fit(is_hopper):
+    card = card_like(is_hopper)
     layouts = [layout for layout in vars(packing).values() if isinstance(layout, packing.Layout)]
     generator = random.Random(0)
     for _ in range(400):
         rows, depth, outputs = (max(1, round(2 ** generator.uniform(0, most))) for most in (16, 11, 14))
         layout, experts = generator.choice(layouts), generator.choice([1, 1, 37])
-        plain = object() if layout.name == "bf16" and experts == 1 and generator.random() < 0.7 else None
+        routed = experts > 1 or generator.random() < 0.2
+        plain = object() if layout.name == "bf16" and not routed and generator.random() < 0.7 else None
         matrix = SimpleNamespace(rows=2 * rows, depth=8 * depth, experts=experts, layout=layout, plain=plain)
         matrix.nbytes = 32 * rows * depth
-        methods = tiles.candidates(card, matrix, outputs)
+        methods = tiles.candidates(card, matrix, outputs, routed=routed)
+        assert not (routed and any(isinstance(method, tiles.Dense) for method in methods))
         assert methods and len(set(methods)) == len(methods)
         assert all(plain if isinstance(m, tiles.Cublas) else m.fits(card, matrix) for m in methods)
 

@@ -14,7 +14,7 @@ from moray_kernels.parameters import Attention
 
 _RESIDENT_BLOCKS = 3  # on a multiprocessor; sequences are split until the card is about full
 _MOST_SPLITS = 32
-_LARGEST_CLUSTER = 16
+_GPCS = 8  # the most on a Hopper card; a cluster's blocks must share one
 _LONGEST_SPLIT = 512  # pages, as in decode.cu
 _SHORTEST_SPLIT = 8
 _COUNTERS = 1 << 16
@@ -108,7 +108,8 @@ class AttentionKernels:
         pages = math.ceil(shape.window / PAGE_TOKENS) if shape.window else most_pages
         wanted = max(1, _RESIDENT_BLOCKS * self._card.multiprocessors // (rows * shape.kv_heads))
         wanted = min(wanted, _MOST_SPLITS, math.ceil(pages / _SHORTEST_SPLIT))
-        blocks = min(_LARGEST_CLUSTER, 1 << wanted.bit_length() - 1) if self._card.is_hopper else 1
+        largest_cluster = 16 if self._card.multiprocessors >= 16 * _GPCS else 8
+        blocks = min(largest_cluster, 1 << wanted.bit_length() - 1) if self._card.is_hopper else 1
         if blocks > 2 and 2 * rows * shape.kv_heads * blocks > 5 * self._card.multiprocessors:
             blocks = wanted = blocks // 2  # large clusters cannot fill every corner of the card
         most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))

@@ -214,14 +214,11 @@ class Products:
             return self.forced
         choices = layer.routing.top_k + layer.routing.shared if layer else 1
         size = bucket(tokens) if tokens <= _LONGEST_TIMED else -(-tokens // 128) * 128
-        key = (
-            *_shape_of(matrix),
-            choices,
-            size,
-        )
+        routed = layer is not None
+        key = (*_shape_of(matrix), routed, choices, size)
         if method := self._methods.get(key):
             return method
-        methods = {repr(method): method for method in candidates(self._card, matrix, size * choices)}
+        methods = {repr(each): each for each in candidates(self._card, matrix, size * choices, routed=routed)}
         name = next(iter(methods))
         if len(methods) > 1 and size <= _LONGEST_TIMED:
             if torch.cuda.is_current_stream_capturing() and not self._tuner.knows(f"product {key}"):

@@ -68,7 +68,8 @@ class Dense:
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
         chunks = 2 if self.tokens in (16, 32, 88) and matrix.layout.name != "bf16" else 1
         stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
-        inbox = math.ceil(4 * self.panels / self.splits) * (self.splits - 1) * self.tokens * _STRIP_ROWS * 4
+        splits = min(self.splits, math.ceil(matrix.depth / CHUNK_DEPTH / chunks))  # each needs a stage's work
+        inbox = math.ceil(4 * self.panels / splits) * (splits - 1) * self.tokens * _STRIP_ROWS * 4
         needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox
         return card.is_hopper and matrix.experts == 1 and needed <= card.shared_bytes(self.resident)
 
@@ -81,10 +82,10 @@ class Cublas:
 Method = Direct | Tiled | Dense | Cublas
 
 
-def candidates(card: Card, matrix: PackedMatrix, outputs: int) -> list[Method]:
+def candidates(card: Card, matrix: PackedMatrix, outputs: int, *, routed: bool) -> list[Method]:
     """For `outputs` tokens or assignments. The first is the best guess, for when nothing can be timed."""
     tokens = outputs / matrix.experts  # for each expert, on average
-    dense = _dense(card, matrix, outputs) if outputs > 8 else []
+    dense = _dense(card, matrix, outputs) if outputs > 8 and not routed else []
     if matrix.plain is not None:
         if matrix.rows % 2 or tokens > (64 if dense else 32):
             return [Cublas()]
