@@ -37,7 +37,7 @@ class Batch:
     prefill_table: Tensor | None = None
     """`prefill_rows` on the device, `[rows, 5]`."""
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """What a backend works out once and shares between layers. So make a new Batch for each step."""
+    """For what a backend works out once a step and shares between layers. Moray's own keep nothing here."""
 
     @classmethod
     def from_rows(

@@ -13,7 +13,7 @@ PARTS = ("experts", "dense", "ssm", "attention", "sampling", "collectives", "res
 _WORDS = {
     "experts": ("route_kernel", "combine_kernel"),
     "ssm": ("simple_", "vertical_", "horizontal_", "deferred_", "scan_", "convolve_", "selective_state"),
-    "attention": ("append_", "attend_", "merge_", "unroll_"),
+    "attention": ("append_", "attend_", "unroll_"),
     "dense": ("direct::", "tiled::", "dense::", "activate_", "gemm", "gemv", "nvjet", "cublas", "cutlass"),
     "sampling": ("sample_",),
     "collectives": ("nccl",),
