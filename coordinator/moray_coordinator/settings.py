@@ -98,7 +98,7 @@ class ServerSettings(BaseSettings, EngineSettings):
         default=300, ge=1, description="A replica whose step takes this long counts as dead."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", description="`debug` adds a line when each request starts and ends."
+        default="info", description="`debug` adds each request's start and end, and the kernels' timings."
     )
 
     # Puts every rank on one card, which checks the NCCL path where there is no second card. It is slow.

@@ -38,6 +38,16 @@ def configure_logging(level: str = "info", readable: bool | None = None) -> None
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
         logger_factory=_current_stderr,
     )
+    kernels = logging.getLogger("moray_kernels")
+    kernels.setLevel(level.upper())
+    kernels.handlers, kernels.propagate = [_ToStructlog()], False
+
+
+class _ToStructlog(logging.Handler):
+    """The kernels use the standard library's logging, since they also serve programs that are not Moray."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        structlog.get_logger().log(record.levelno, "kernels", detail=record.getMessage())
 
 
 def _current_stderr(*_: Any) -> structlog.WriteLogger:

@@ -13,7 +13,7 @@ from torch import Tensor
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.packing import PANEL_ROWS, PackedMatrix, PackedRouter, pack, packed
 from moray_kernels.cuda.tiles import Cublas, Dense, Method, Tiled, candidates
-from moray_kernels.cuda.tuning import Tuner, bucket
+from moray_kernels.cuda.tuning import LONGEST_TIMED, Tuner, bucket
 from moray_kernels.options import KernelError
 from moray_kernels.parameters import Activation, Experts
 from moray_kernels.weights import Weights
@@ -23,7 +23,6 @@ _MOST_EXPERTS = 320
 _CHAINED = 8
 # The routing kernel computes the logits of so many tokens, alone or in clusters; cuBLAS does those of more.
 _LONGEST_SCORED, _LONGEST_CLUSTERED = 128, 768
-_LONGEST_TIMED = 1024  # tokens; past it the best guess is good, and timing is slow
 
 
 @dataclass(frozen=True)
@@ -213,14 +212,14 @@ class Products:
         if self.forced:
             return self.forced
         choices = layer.routing.top_k + layer.routing.shared if layer else 1
-        size = bucket(tokens) if tokens <= _LONGEST_TIMED else -(-tokens // 128) * 128
+        size = bucket(tokens)
         routed = layer is not None
         key = (*_shape_of(matrix), routed, choices, size)
         if method := self._methods.get(key):
             return method
         methods = {repr(each): each for each in candidates(self._card, matrix, size * choices, routed=routed)}
         name = next(iter(methods))
-        if len(methods) > 1 and size <= _LONGEST_TIMED:
+        if len(methods) > 1 and size <= LONGEST_TIMED:
             if torch.cuda.is_current_stream_capturing() and not self._tuner.knows(f"product {key}"):
                 return methods[name]
             trials = functools.partial(self._trials, methods, matrix, activation, size, dtype, layer)

@@ -1,9 +1,11 @@
 """Chooses among kernels by timing them on this card, and remembers the answers."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,14 +15,20 @@ from moray_kernels.cuda.build import cache_folder
 from moray_kernels.cuda.capture import capture
 from moray_kernels.cuda.card import Card
 
+LONGEST_TIMED = 1024
+"""Tokens. Past it the best guess is good, and timing is slow."""
+
 _log = logging.getLogger(__name__)
 _REPEATS = 5
 
 
 def bucket(tokens: int) -> int:
-    """Sizes that share a choice: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ..."""
+    """Sizes that share a choice: 1, 2, 4, 8, 16, 24, 32, 48, 64, and then four in each doubling."""
+    if tokens > LONGEST_TIMED:
+        return math.ceil(tokens / 64) * 64
     power = 1 << (tokens - 1).bit_length()
-    return power * 3 // 4 if power >= 32 and tokens <= power * 3 // 4 else power
+    step = power if power <= 16 else power // 4 if power <= 64 else power // 8
+    return math.ceil(tokens / step) * step
 
 
 def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -47,16 +55,22 @@ class Tuner:
             cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.json"
         )
         self._times = self._read()
-        self._stream = torch.cuda.Stream(card.device)  # the default stream cannot be captured
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._card.device)  # the default stream cannot be captured
 
     def times(
         self, key: str, names: Sequence[str], prepare: Callable[[], Mapping[str, Callable[[], object]]]
     ) -> dict[str, float]:
-        """Microseconds for each name. Unless they are known, `prepare` makes a call to time for each."""
+        """Microseconds for each name. Unless they are known, `prepare` makes a call to time for each.
+
+        They are logged, fastest first.
+        """
         if set(self._times.get(key, ())) != set(names):
             self._times[key] = self._measure(prepare())
-            _log.debug("timed %s: %s", key, self._times[key])
             self._write()
+        _log.debug("%s: %s", key, sorted(self._times[key].items(), key=lambda each: each[1]))
         return self._times[key]
 
     def knows(self, key: str) -> bool:
@@ -80,8 +94,8 @@ class Tuner:
     def _read(self) -> dict[str, dict[str, float]]:
         try:
             stored = json.loads(self._file.read_text("utf-8"))
-            return {key: {name: float(time) for name, time in times.items()} for key, times in stored.items()}
-        except (OSError, ValueError, TypeError, AttributeError):
+            return {key: times for key, times in stored.items() if all(0 < t < 1e9 for t in times.values())}
+        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
             return {}  # missing or damaged: measure again
 
     def _write(self) -> None:

@@ -1,0 +1,93 @@
+"""The tuner's memory, with a made-up clock in place of a GPU."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from moray_kernels.cuda.tuning import Tuner, bucket
+from moray_worker.logs import configure_logging
+
+TIMES = {"slow": 9.0, "fast": 4.5}
+
+
+class Scripted(Tuner):
+    """Each call returns its own time."""
+
+    def __init__(self, fingerprint="a card"):
+        super().__init__(SimpleNamespace(fingerprint=fingerprint))
+        self.measurements = 0
+
+    def _measure(self, calls):
+        self.measurements += 1
+        return {name: call() for name, call in calls.items()}
+
+    def ask(self, key="shape", times=TIMES):
+        return self.times(key, list(times), lambda: {name: times[name].__float__ for name in times})
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MORAY_KERNEL_CACHE", str(tmp_path))
+    return tmp_path / "tuning"
+
+
+def test_what_two_ranks_timed_is_known_at_the_next_start():
+    first, second = Scripted(), Scripted()
+    first.ask("one"), second.ask("other")
+    later = Scripted()
+    assert (later.ask("one"), later.ask("other"), later.measurements) == (TIMES, TIMES, 0)
+
+
+def test_times_of_another_build_or_of_other_candidates_are_not_used():
+    Scripted().ask()
+    changed, more = {"slow": 1.0, "fast": 2.0}, TIMES | {"new": 1.0}
+    assert Scripted("another build").ask(times=changed) == changed
+    assert Scripted().ask(times=more) == more
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"",
+        b'{"shape": {"slow": 9.0, "fa',
+        b"\xff\x00\xfe",
+        b"[]",
+        b"[" * 100_000,
+        b'{"shape": 3}',
+        *(
+            b'{"shape": {"slow": %b, "fast": 4.5}}' % time
+            for time in (b"null", b"NaN", b"-9", b"0", b"9" * 400)
+        ),
+    ],
+    ids=lambda damage: repr(damage[:24]),
+)
+def test_a_damaged_file_is_rebuilt(cache, damage):
+    Scripted().ask()
+    (file,) = cache.iterdir()
+    file.write_bytes(damage)
+    assert Scripted().ask() == TIMES
+    assert json.loads(file.read_text()) == {"shape": TIMES}
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(cache):
+    cache.write_text("a file where the folder belongs")
+    tuner = Scripted()
+    assert (tuner.ask(), tuner.ask(), tuner.measurements) == (TIMES, TIMES, 1)
+
+
+def test_a_bucket_holds_its_sizes_with_little_to_spare():
+    buckets = sorted({bucket(tokens) for tokens in range(1, 321)})
+    assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320]
+    assert all(tokens <= bucket(tokens) < 1.25 * tokens for tokens in range(64, 5000))
+
+
+@pytest.mark.parametrize("level, lines", [("debug", 2), ("info", 0)])
+def test_a_server_logs_times_whether_new_or_remembered(capsys, level, lines):
+    configure_logging(level, readable=False)
+    try:
+        Scripted().ask(), Scripted().ask()
+    finally:
+        configure_logging()
+    details = [json.loads(line)["detail"] for line in capsys.readouterr().err.splitlines()]
+    assert details == ["shape: [('fast', 4.5), ('slow', 9.0)]"] * lines
