@@ -51,10 +51,10 @@ def card_like(is_hopper):
 
 
 def test_a_dense_tile_is_sized_for_the_splits_that_a_short_depth_leaves():
-    # 14 chunks leave 7 splits, whose inbox is 12 strips and not 7: 12,288 + 3 * 21,504 + 1,024 > 76,800.
+    # 7 chunks leave 7 splits, whose inbox is 12 strips and not 7: 12,288 + 3 * 21,504 + 1,024 > 76,800.
     tile, card = tiles.Dense(16, 2, 8, 3), card_like(is_hopper=True)
-    assert not tile.fits(card, SimpleNamespace(depth=896, experts=1, layout=packing._FP8))
-    assert tile.fits(card, SimpleNamespace(depth=1024, experts=1, layout=packing._FP8))
+    assert not tile.fits(card, SimpleNamespace(depth=448, experts=1, layout=packing._FP8))
+    assert tile.fits(card, SimpleNamespace(depth=512, experts=1, layout=packing._FP8))
 
 
 @pytest.mark.parametrize("is_hopper", [True, False])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import random
 from unittest import mock
 
 import pytest
@@ -27,15 +28,8 @@ FORMATS = [WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4]
 METHODS = [
     *(Direct(8, 4, 1), Direct(8, 1, 16), Direct(16, 1, 3), Direct(32, 2, 2), Direct(32, 1, 6)),
     *(Tiled(16, 1, 2), Tiled(32, 3), Tiled(64, 4), Tiled(96, 2), Tiled(128, 1), Tiled(128, 4)),
-    *(
-        Dense(16, 1, 8, 6),
-        Dense(16, 2, 1, 4),
-        Dense(32, 2, 3),
-        Dense(64, 3, 1, 3),
-        Dense(88, 4, 2),
-        Dense(128, 4),
-        Dense(176, 4, 5),
-    ),
+    *(Dense(16, 1, 8, 6), Dense(16, 2, 1, 4), Dense(32, 2, 3), Dense(48, 4, 6), Dense(64, 3, 1, 3)),
+    *(Dense(80, 1, 4), Dense(96, 4, 2), Dense(112, 3, 5), Dense(128, 5), Dense(144, 10), Dense(160, 4)),
 ]
 
 
@@ -119,7 +113,32 @@ def test_integer_and_fp8_weights(portable, weight_format, details):
                 )
 
 
-@pytest.mark.parametrize("method", [Direct(8, 1, 4), Tiled(32, 2)])
+@pytest.mark.parametrize("weight_format", [*FORMATS, WeightFormat.FP8])
+def test_a_dense_tile_runs_right_if_it_is_said_to_fit_and_is_refused_if_not(weight_format):
+    operations, oracle, generator = kernels(), reference(), random.Random(0)
+    if not operations.card.is_hopper:
+        pytest.skip("dense tiles need Hopper")
+    fitted = []
+    for _ in range(30):
+        rows, depth = 2 * generator.randint(1, 700), 32 * generator.choice([1, 2, 3, 5, 9, 28, 45])
+        weights = random_weights(weight_format, rows, depth, bias=True)
+        matrix, x = operations.prepare(weights), column_slice(generator.randint(1, 400), depth)
+        expected = oracle.linear(x.float(), oracle.prepare(weights))
+        for _ in range(20):
+            panels, splits = generator.choice([1, 2, 3, 4, 5, 7, 24]), generator.choice([1, 1, 2, 3, 4, 6, 8])
+            tile = Dense(16 * generator.randint(1, 10), panels, splits, generator.randint(1, 3))
+            out = column_slice(*expected.shape).fill_(torch.nan)
+            fitted.append(tile.fits(operations.card, matrix))
+            with forced(operations, tile):
+                if fitted[-1]:
+                    assert_close(operations.linear(x, matrix, out=out), expected, 2**-6)
+                else:
+                    with pytest.raises(KernelError, match="tile"):
+                        operations.linear(x, matrix, out=out)
+    assert 100 < sum(fitted) < 500
+
+
+@pytest.mark.parametrize("method", [Direct(8, 1, 4), Tiled(32, 2), Dense(32, 2, 2), Dense(128, 4)])
 @pytest.mark.parametrize("weight_format", [WeightFormat.MXFP4, WeightFormat.NVFP4])
 def test_every_code_times_every_scale_is_exact(portable, weight_format, method):
     if weight_format is WeightFormat.NVFP4:
@@ -135,6 +154,8 @@ def test_every_code_times_every_scale_is_exact(portable, weight_format, method):
     blocks = torch.tensor(scales, dtype=torch.uint8)[:, None].repeat(1, 256 // weight_format.block)
     operations = kernels(portable=portable)
     matrix = operations.prepare(Weights(weight_format, packed, blocks))
+    if not method.fits(operations.card, matrix):
+        pytest.skip("dense tiles need Hopper")
     with forced(operations, method):
         table = operations.logits(torch.eye(256, dtype=torch.bfloat16, device=GPU), matrix)
     assert torch.equal(table.cpu().double(), torch.cat((sizes, -sizes))[codes, None] * values)

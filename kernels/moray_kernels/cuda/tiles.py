@@ -10,14 +10,8 @@ from moray_kernels.cuda.packing import CHUNK_DEPTH, PANEL_ROWS, PackedMatrix
 _TILED_STATIC_BYTES = 3 * 1024
 _DIRECT_WARP_BYTES = 8 * 1024  # the most in any format
 _STRIP_ROWS = 16
-_DENSE_WARPGROUPS = {
-    16: 8,
-    32: 8,
-    64: 6,
-    88: 4,
-    128: 4,
-    176: 4,
-}  # what the registers hold, by the tile's tokens
+_DENSE_TOKENS = range(16, 161, 16)
+_DENSE_PANELS = range(1, 25)
 
 
 @dataclass(frozen=True)
@@ -65,13 +59,30 @@ class Dense:
     resident: int = 1
     """Each block takes this share of a multiprocessor's shared memory."""
 
+    @property
+    def rounds(self) -> int:
+        """Large tiles go through their panels three at a time."""
+        return math.ceil(self.panels / 3) if self.tokens > 96 else 1
+
+    @property
+    def warpgroups(self) -> int:
+        return math.ceil(self.panels / self.rounds)
+
+    @property
+    def most_resident(self) -> int:
+        """What the registers allow."""
+        registers = 64 if self.tokens <= 32 else 80 if self.tokens <= 64 else 96 if self.tokens <= 96 else 128
+        return 4 * (512 // registers) // (4 * self.warpgroups + 1)
+
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
-        chunks = 2 if self.tokens in (16, 32, 88) and matrix.layout.name != "bf16" else 1
-        stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
-        splits = min(self.splits, math.ceil(matrix.depth / CHUNK_DEPTH / chunks))  # each needs a stage's work
-        inbox = math.ceil(4 * self.panels / splits) * (splits - 1) * self.tokens * _STRIP_ROWS * 4
+        if not card.is_hopper or matrix.experts > 1 or self.warpgroups > 4:
+            return False
+        chunks = 2 if self.tokens <= 32 and matrix.layout.name != "bf16" else 1
+        stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.warpgroups * matrix.layout.record_bytes)
+        splits = min(self.splits, math.ceil(matrix.depth / CHUNK_DEPTH))  # each needs some work
+        inbox = math.ceil(4 * self.warpgroups / splits) * (splits - 1) * self.tokens * _STRIP_ROWS * 4
         needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox
-        return card.is_hopper and matrix.experts == 1 and needed <= card.shared_bytes(self.resident)
+        return (self.rounds == 1 or self.splits == 1) and needed <= card.shared_bytes(self.resident)
 
 
 @dataclass(frozen=True)
@@ -103,20 +114,34 @@ def candidates(card: Card, matrix: PackedMatrix, outputs: int, *, routed: bool) 
 
 def _dense(card: Card, matrix: PackedMatrix, tokens: int) -> list[Dense]:
     panels, chunks = math.ceil(matrix.rows / PANEL_ROWS), math.ceil(matrix.depth / CHUNK_DEPTH)
-    cycles = {}  # an estimate, fitted to an H200's timings
-    for size, width, splits in itertools.product(_DENSE_WARPGROUPS, (1, 2, 3, 4), (1, 2, 3, 4, 8)):
-        usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
-        each = math.ceil(math.ceil(panels / width) * math.ceil(tokens / size) * splits / usable)
-        # Room to spare lets the next kernel's blocks start early, but shortens the ring.
-        for share in (2 * each, math.ceil(1.5 * each), each):
-            tile = Dense(size, width, splits, min(share, _DENSE_WARPGROUPS[size] // width))
-            if splits <= chunks and tile.fits(card, matrix):
-                together = min(each, tile.resident)
-                chunk = max(together * width * (size + 40), size + 200) + together * size
-                ending = size * width * (6 if splits > 1 else 2)
-                waves = math.ceil(each / tile.resident)
-                cycles[tile] = each / together * (chunks / splits * chunk + ending) + 3000 * waves
-    return sorted(cycles, key=cycles.__getitem__)[: 16 if tokens <= 64 else 10]
+    cycles = {}
+    for size, width in itertools.product(_tightest(tokens, _DENSE_TOKENS), _tightest(panels, _DENSE_PANELS)):
+        tiles = math.ceil(panels / width) * math.ceil(tokens / size)
+        for splits in (1, 2, 3, 4, 6, 8) if tiles < 2 * card.multiprocessors else (1,):
+            usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
+            each = math.ceil(tiles * splits / usable)
+            most = max(1, Dense(size, width).most_resident)
+            # Room to spare lets the next kernel's blocks start early, but shortens the ring.
+            for resident in {min(most, share) for share in (2 * each, each + 1, each, 1)}:
+                tile = Dense(size, width, splits, resident)
+                if splits <= chunks and tile.fits(card, matrix):
+                    cycles[tile] = _dense_cycles(tile, chunks, each)
+    return sorted(cycles, key=cycles.__getitem__)[: 12 if tokens <= 64 else 8]
+
+
+def _tightest(total: int, sizes: range) -> list[int]:
+    """For each number of parts that `sizes` can cut `total` into, the smallest size that does."""
+    return sorted({math.ceil(total / size): size for size in reversed(sizes)}.values())
+
+
+def _dense_cycles(tile: Dense, chunks: int, each: int) -> float:
+    """An estimate, fitted to an H200's timings, for a multiprocessor that gets `each` blocks."""
+    together = min(each, tile.resident)
+    multiplying = together * tile.panels * max(1.8 * tile.tokens, 80 + 1.1 * tile.tokens)
+    fetching = tile.rounds * (90 + together * tile.tokens / 3)
+    ending = 3600 * tile.rounds + 11 * together * tile.tokens * tile.panels * (1 - 1 / tile.splits)
+    starting = 1100 * math.ceil(each / tile.resident) + (900 if tile.resident < 2 * each else 0)
+    return starting + each / together * (math.ceil(chunks / tile.splits) * (multiplying + fetching) + ending)
 
 
 def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:

@@ -18,7 +18,8 @@ from moray_kernels import WeightFormat
 
 SHAPES = {"nemotron": ((10304, 2688), (2688, 4096))}
 """Rows and depth: of a Mamba layer's two projections."""
-TOKENS = (1, 16, 32, 128, 512, 2048, 8192)
+TOKENS = (1, 16, 32, 128, 200, 256, 512, 650, 1024, 2048, 3000, 8192)
+"""Some are awkward, since a prefill has any size."""
 _MATRICES = 20
 _CHECKED_TOKENS = 256
 

@@ -55,7 +55,7 @@ TARGETS = (
     Target("experts", "moe", 18, mean=1.25, least=0.95),
     Target("portable experts, against Marlin", "moe", 18, mean=1.0, variant="portable", peers="marlin"),
     Target("dense, up to 16 tokens", "dense", 4, least=2.0, covers=lambda sizes: sizes["tokens"] <= 16),
-    Target("dense", "dense", 14, least=0.85),
+    Target("dense", "dense", 24, least=0.85),
     Target("SSU written every step, float16, batch 512", "ssu", 2, least=1.5, covers=_full_batch("float16")),
     Target("SSU auto", "ssu", 12, least=0.95, variant="auto"),
     *(

@@ -8,7 +8,7 @@
 
 namespace moray {
 
-// For boxes that are one slab of a SharedMatrix<box_rows>.
+// For boxes that are the first `box_rows` of one slab of a SharedMatrix.
 inline CUtensorMap describe_slabs(Rows<const bf16> matrix, int rows, int columns, int box_rows) {
   if constexpr (!kHopper) return {};
   // Looked up now, so that the library can be built where there is no driver.
@@ -29,12 +29,12 @@ MORAY_INLINE void prefetch_description(const CUtensorMap& map) {
   MORAY_ON_HOPPER("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// The phase of `landed` cannot end before the slab is there.
+// The phase of `landed` cannot end before the slab is there. `box_rows` is the map's.
 template <int RowCount>
 MORAY_INLINE void copy_slab(SharedMatrix<RowCount> target, const CUtensorMap& map, int row, int column, Barrier landed,
-                            CachePolicy policy = false) {
+                            CachePolicy policy = false, int box_rows = RowCount) {
 #ifdef MORAY_HOPPER
-  landed.expect_bytes(target.kSlabBytes);
+  landed.expect_bytes(box_rows * target.kRowBytes);
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target.address),

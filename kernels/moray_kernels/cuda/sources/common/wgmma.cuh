@@ -55,12 +55,11 @@ MORAY_INLINE void pin(T (&values)[Count]) {
 #define MORAY_NAMES_48 MORAY_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define MORAY_NAMES_64 MORAY_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define MORAY_NAMES_80 MORAY_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define MORAY_NAMES_88 MORAY_NAMES_80 ", %40, %41, %42, %43"
-#define MORAY_NAMES_96 MORAY_NAMES_88 ", %44, %45, %46, %47"
+#define MORAY_NAMES_96 MORAY_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define MORAY_NAMES_112 MORAY_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define MORAY_NAMES_128 MORAY_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define MORAY_NAMES_152 MORAY_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75"
-#define MORAY_NAMES_176 MORAY_NAMES_152 ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
+#define MORAY_NAMES_144 MORAY_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define MORAY_NAMES_160 MORAY_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define MORAY_OCTET(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define MORAY_SUMS_8 MORAY_OCTET(0)
 #define MORAY_SUMS_16 MORAY_SUMS_8, MORAY_OCTET(1)
@@ -69,12 +68,11 @@ MORAY_INLINE void pin(T (&values)[Count]) {
 #define MORAY_SUMS_48 MORAY_SUMS_32, MORAY_OCTET(4), MORAY_OCTET(5)
 #define MORAY_SUMS_64 MORAY_SUMS_48, MORAY_OCTET(6), MORAY_OCTET(7)
 #define MORAY_SUMS_80 MORAY_SUMS_64, MORAY_OCTET(8), MORAY_OCTET(9)
-#define MORAY_SUMS_88 MORAY_SUMS_80, MORAY_OCTET(10)
-#define MORAY_SUMS_96 MORAY_SUMS_88, MORAY_OCTET(11)
+#define MORAY_SUMS_96 MORAY_SUMS_80, MORAY_OCTET(10), MORAY_OCTET(11)
 #define MORAY_SUMS_112 MORAY_SUMS_96, MORAY_OCTET(12), MORAY_OCTET(13)
 #define MORAY_SUMS_128 MORAY_SUMS_112, MORAY_OCTET(14), MORAY_OCTET(15)
-#define MORAY_SUMS_152 MORAY_SUMS_128, MORAY_OCTET(16), MORAY_OCTET(17), MORAY_OCTET(18)
-#define MORAY_SUMS_176 MORAY_SUMS_152, MORAY_OCTET(19), MORAY_OCTET(20), MORAY_OCTET(21)
+#define MORAY_SUMS_144 MORAY_SUMS_128, MORAY_OCTET(16), MORAY_OCTET(17)
+#define MORAY_SUMS_160 MORAY_SUMS_144, MORAY_OCTET(18), MORAY_OCTET(19)
 #define MORAY_WGMMA(columns, operands)                                                                       \
   if constexpr (Columns == columns) {                                                                        \
     MORAY_ON_HOPPER("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" MORAY_NAMES_##columns \
@@ -93,11 +91,11 @@ MORAY_INLINE void wgmma(float (*d)[4], const uint32_t (&a)[4], uint64_t descript
   MORAY_WGMMA(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;")
   MORAY_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;")
   MORAY_WGMMA(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46;")
-  MORAY_WGMMA(88, "{%44, %45, %46, %47}, %48, %49, 1, 1, %50;")
   MORAY_WGMMA(96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54;")
   MORAY_WGMMA(112, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62;")
   MORAY_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;")
-  MORAY_WGMMA(176, "{%88, %89, %90, %91}, %92, %93, 1, 1, %94;")
+  MORAY_WGMMA(144, "{%72, %73, %74, %75}, %76, %77, 1, 1, %78;")
+  MORAY_WGMMA(160, "{%80, %81, %82, %83}, %84, %85, 1, 1, %86;")
   static_assert(Columns < 0, "no wrapper for this many columns");
   // clang-format on
 }

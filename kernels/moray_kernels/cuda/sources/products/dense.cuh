@@ -1,8 +1,10 @@
 // Hopper's product for one matrix and tens to thousands of tokens, where the difficulty is to fill the card.
 //
-// A block takes one tile: up to 4 panels, a warpgroup each, by up to 176 tokens. Where that gives too few
-// tiles, the blocks of a cluster share a tile's depth, and add up their sums through shared memory.
-// Nothing is gathered, so the copy engine does all the fetching, and every register is left for the sums.
+//   1 fetching warp ──▶ [stage][stage][stage] ──▶ up to 4 warpgroups, a panel each
+//
+// A block takes one tile: some panels by up to 160 tokens. It goes through its panels in rounds, so a tile can
+// have whatever size shares the work evenly. Where even small tiles are too few, the blocks of a cluster share a
+// tile's depth, and add up their sums through shared memory.
 #pragma once
 
 #include "../common/cluster.cuh"
@@ -13,129 +15,193 @@
 namespace moray::dense {
 
 constexpr int kMaxStages = 16;
-constexpr int kMaxPanels = 4;
+constexpr int kMaxWarpgroups = 4;
 constexpr int kMaxSplits = 8;
+
+struct Span {
+  int first, count;
+};
+
+// Parts that differ by at most one. The longer come last, so that a box of their size never passes the end:
+// the copy engine is several times slower there.
+struct EvenParts {
+  int longest, shorter_parts;
+
+  EvenParts(int total, int parts) : longest(ceil_div(total, parts)), shorter_parts(parts * longest - total) {}
+  MORAY_INLINE Span operator[](int i) const {
+    return {i * longest - min(i, shorter_parts), longest - (i < shorter_parts)};
+  }
+};
 
 struct Arguments {
   CUtensorMap x, plain_weights;
   Product product;
   RingShape ring;
-  int all_panels;
-  Divisor columns, splits;  // the grid's y and x
+  EvenParts chunks, panels, tokens;  // along the grid's x, y and z
+  Divisor splits;
+  int warpgroups;
 };
 
-// Where issuing instructions is the limit, tiles share a stage's bookkeeping between two chunks.
+// Where issuing instructions is the limit, two chunks share a stage's bookkeeping.
 template <typename Format>
 constexpr int stage_chunks(int tokens) {
-  return (tokens <= 32 || tokens == 88) && !std::is_same_v<Format, Bf16> ? 2 : 1;
+  return tokens <= 32 && !std::is_same_v<Format, Bf16> ? 2 : 1;
 }
+
+// Besides its sums, a thread needs about 48 to keep two batches of products in flight.
+constexpr int registers_for(int tokens) { return tokens <= 32 ? 64 : tokens <= 64 ? 80 : tokens <= 96 ? 96 : 128; }
+
+// A scheduler has 512 registers for each lane, and one of the four also hosts the fetching warp.
+constexpr int most_warpgroups(int tokens) { return std::min(kMaxWarpgroups, 512 / registers_for(tokens) - 1); }
+
+// Smaller tiles have no registers to spare for the loop.
+constexpr bool has_rounds(int tokens) { return tokens > 96; }
 
 constexpr int strip_bytes(int tokens) { return kStripRows * tokens * sizeof(float); }
 
-// A stage holds [chunk] activations, then [panel][chunk] weights. After the ring comes the inbox for others' sums.
+// A stage holds [chunk] activations, then [panel][chunk] weights.
 template <typename Format, int Tokens>
-struct Warp {
+struct Tile {
   using Activations = SharedMatrix<Tokens>;
-  static constexpr int kOctets = Tokens / 8, kChunks = stage_chunks<Format>(Tokens);
+  static constexpr int kChunks = stage_chunks<Format>(Tokens);
+  static constexpr int kWeightsOffset = kChunks * Activations::kSlabBytes, kPanelBytes = kChunks * Format::kRecordBytes;
   static constexpr bool kPlain = std::is_same_v<Format, Bf16>;
-  static constexpr bool kRoomy = Tokens <= 128;           // has registers for a whole chunk, and for reading ahead
-  static constexpr bool kReadsAhead = kRoomy && !kPlain;  // plain weights go from the read straight to the product
-  const Arguments& a;
-  int index, lane;
-  int panel, first_chunk, chunks;
+  Span chunks, panels, tokens;
+};
 
-  static MORAY_INLINE int first_token() { return blockIdx.z * Tokens; }
-  MORAY_INLINE int records_offset() const {
-    return kChunks * (Activations::kSlabBytes + index / 4 * Format::kRecordBytes);
+// One lane, which gives orders to the copy engine.
+template <typename Format, int Tokens>
+struct Fetcher : Tile<Format, Tokens> {
+  using Base = Tile<Format, Tokens>;
+  using Base::chunks, Base::panels, Base::tokens, Base::kChunks;
+  const Arguments& a;
+
+  // `panel` and `chunk` count from the tile's first.
+  MORAY_INLINE void fetch_weights(const Ring& stage, int panel, int chunk) const {
+    const WeightView weights = a.product.weights_of(0);
+    const int count = min(a.warpgroups, panels.count - panel);
+#pragma unroll
+    for (int i = 0; i < kMaxWarpgroups && (i == 0 || i < count); ++i) {
+      const uint32_t records = stage.memory + Base::kWeightsOffset + i * Base::kPanelBytes;
+      if constexpr (Base::kPlain) {
+        copy_slab(SharedMatrix<kPanelRows>{records}, a.plain_weights, (panels.first + panel + i) * kPanelRows,
+                  (chunks.first + chunk) * kChunkDepth, stage.filled(), weights.policy);
+      } else {
+        stage.filled().copy_in_bulk(records, Format::record(weights, panels.first + panel + i, chunks.first + chunk),
+                                    min(kChunks, chunks.count - chunk) * Format::kRecordBytes, weights.policy);
+      }
+    }
   }
 
-  // A warpgroup's first warp fetches its panel, and the block's second warp the activations.
-  MORAY_INLINE bool fetches_weights() const { return index % 4 == 0; }
-  MORAY_INLINE bool fetches_activations() const { return index == 1; }
-  MORAY_INLINE void fetch(const Ring& stage, int chunk) const {
-    const uint32_t records = stage.memory + records_offset();
-    const WeightView weights = a.product.weights_of(0);
-    const int column = (first_chunk + chunk) * kChunkDepth;
-    if (fetches_activations()) {
+  // With the activations. Rows past the box keep old bytes, which reach only sums that are never stored.
+  MORAY_INLINE void complete_stage(const Ring& stage, int chunk) const {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
-        copy_slab(Activations{stage.memory + c * Activations::kSlabBytes}, a.x, first_token(), column + c * kChunkDepth,
-                  stage.filled());
-      }
-    } else if constexpr (kPlain) {
-      copy_slab(SharedMatrix<kPanelRows>{records}, a.plain_weights, panel * kPanelRows, column, stage.filled(),
-                weights.policy);
-    } else {
-      stage.filled().copy_in_bulk(records, Format::record(weights, panel, first_chunk + chunk),
-                                  min(kChunks, chunks - chunk) * Format::kRecordBytes, weights.policy);
+    for (int c = 0; c < kChunks && (c == 0 || chunk + c < chunks.count); ++c) {
+      copy_slab(typename Base::Activations{stage.memory + c * Base::Activations::kSlabBytes}, a.x, tokens.first,
+                (chunks.first + chunk + c) * kChunkDepth, stage.filled(), false, a.tokens.longest);
     }
     stage.filled().arrive();
   }
 
-  static MORAY_INLINE void start_products(float (&sums)[kOctets][4], const typename Format::Share& share, Activations x,
-                                          int column) {
-    constexpr int kAtOnce = kRoomy ? 4 : 1;
-#pragma unroll
-    for (int first = 0; first < 4; first += kAtOnce) {
-      uint32_t weights[kAtOnce][4];
-      if (first > 0) wgmma_wait();
-#pragma unroll
-      for (int f = 0; f < kAtOnce; ++f) share.fragment(weights[f], first + f);
-      pin(weights);
-      wgmma_begin();
-#pragma unroll
-      for (int f = 0; f < kAtOnce; ++f) multiply_by_rows<Tokens>(sums, weights[f], x, 0, column + 16 * (first + f));
-      wgmma_commit();
+  // The first weights are sent for while the kernel before is still running. The copy engine works in order, so
+  // large tiles, whose blocks start late, send for few: more would keep their first activations waiting.
+  MORAY_INLINE void run(Ring ring) const {
+    const int early = min(ceil_div(chunks.count, kChunks), Tokens <= 64 ? a.ring.stages : 2);
+    prefetch_description(a.x);
+#pragma unroll 1
+    for (int stage = 0; stage < early; ++stage) fetch_weights(ring.ahead(stage, a.ring), 0, stage * kChunks);
+    begin_long_kernel();
+    int chunk = 0;
+#pragma unroll 1
+    for (; chunk < early * kChunks; chunk += kChunks, ring.advance(a.ring)) complete_stage(ring, chunk);
+
+#pragma unroll 1
+    for (int panel = 0; panel < panels.count; panel += a.warpgroups, chunk = 0) {
+#pragma unroll 1
+      for (; chunk < chunks.count; chunk += kChunks, ring.advance(a.ring)) {
+        ring.drained().wait(ring.phase ^ 1);
+        fetch_weights(ring, panel, chunk);
+        complete_stage(ring, chunk);
+      }
     }
   }
+};
 
-  MORAY_INLINE void multiply(float (&sums)[kOctets][4], Ring ring) const {
+// One warp: a strip of each round, for all the tile's tokens.
+template <typename Format, int Tokens>
+struct Multiplier : Tile<Format, Tokens> {
+  using Base = Tile<Format, Tokens>;
+  using Base::chunks, Base::panels, Base::tokens, Base::kChunks;
+  static constexpr int kOctets = Tokens / 8;
+  const Arguments& a;
+  unsigned index, lane;
+
+  // Where the lane's weights lie within a stage.
+  MORAY_INLINE int2 weight_offsets() const {
     int2 within = Format::shared_offsets(index % 4, lane);
-    if constexpr (kPlain)
+    if constexpr (Base::kPlain) {
       within.x = SharedMatrix<kPanelRows>{}.at(within.x / 128, lane / 16 * 8);  // the copy's swizzle
-    const int2 offsets{int(kept_in_register(records_offset() + within.x)),
-                       int(kept_in_register(records_offset() + within.y))};
-    const int ahead = (a.ring.stages - 1) * kChunks,
-              refills = fetches_weights() || fetches_activations() ? chunks - ahead : 0;
-    Ring before = ring;
-    ring.filled().wait(ring.phase);
-    typename Format::Share share(ring.memory, offsets);
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks; chunk += kChunks) {
-      if constexpr (!kReadsAhead) share = {ring.memory, offsets};
-      start_products(sums, share, {ring.memory}, 0);
+    }
+    const int records = Base::kWeightsOffset + index / 4 * Base::kPanelBytes;
+    return {int(kept_in_register(records + within.x)), int(kept_in_register(records + within.y))};
+  }
 
-      // While those run: refill the stage before, which the others have left by now, and read the next chunk.
-      if (chunk > 0 && chunk < refills) {
-        before.drained().wait(before.phase);
-        if (elect_one()) fetch(before, chunk + ahead);
-      }
-      if constexpr (kChunks == 2) {
-        share = {ring.memory + Format::kRecordBytes, offsets};
-        wgmma_wait();
-        if (chunk + 1 == chunks) break;
-        start_products(sums, share, {ring.memory}, kChunkDepth);
+  // Half a chunk, from fragment `first` of the stage on. It is dequantised while the half before is multiplied.
+  static MORAY_INLINE void start_batch(float (&sums)[kOctets][4], uint32_t (&weights)[2][4],
+                                       const typename Format::Share& share, uint32_t stage, int first) {
+    wgmma_wait<1>();  // frees `weights`
+#pragma unroll
+    for (int f = 0; f < 2; ++f) share.fragment(weights[f], (first + f) % 4);
+    pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int f = 0; f < 2; ++f) {
+      multiply_by_rows<Tokens>(sums, weights[f], typename Base::Activations{stage}, 0, 16 * (first + f));
+    }
+    wgmma_commit();
+  }
+
+  MORAY_INLINE void multiply(float (&sums)[kOctets][4], Ring& ring, int2 offsets) const {
+    uint32_t weights[2][2][4];
+    Ring before = ring;
+    int chunk = 0;
+#pragma unroll 1
+    do {
+      ring.filled().wait(ring.phase);
+#pragma unroll
+      for (int c = 0; c < kChunks && (c == 0 || chunk + c < chunks.count); ++c) {
+        const typename Format::Share share(ring.memory + c * Format::kRecordBytes, offsets);
+        start_batch(sums, weights[0], share, ring.memory, 4 * c);
+        start_batch(sums, weights[1], share, ring.memory, 4 * c + 2);
+        if (c == 0 && chunk > 0) before.drained().arrive();  // its last products have ended by now
       }
       before = ring;
       ring.advance(a.ring);
-      if (chunk + kChunks < chunks) ring.filled().wait(ring.phase);
-      if constexpr (kReadsAhead) share = {ring.memory, offsets};
-      wgmma_wait();
-      before.drained().arrive();
-    }
+    } while ((chunk += kChunks) < chunks.count);
+    wgmma_wait();
+    before.drained().arrive();
     pin(sums);
   }
 
+  // With no panel in the last round, a warp only keeps the ring turning.
+  MORAY_INLINE void pass(Ring ring) const {
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks.count; chunk += kChunks, ring.advance(a.ring)) {
+      ring.filled().wait(ring.phase);
+      ring.drained().arrive();
+    }
+  }
+
   // The cluster's blocks own the tile's strips in turn. The order gives each scheduler a share of a block's own.
-  MORAY_INLINE int turn() const { return a.splits.divide(index ^ index / 4); }
-  MORAY_INLINE int owner() const { return (index ^ index / 4) - turn() * gridDim.x; }
+  MORAY_INLINE int place() const { return index ^ index / 4; }
+  MORAY_INLINE int turn() const { return a.splits.divide(place()); }
+  MORAY_INLINE int owner() const { return place() - turn() * gridDim.x; }
   MORAY_INLINE bool is_owner() const { return owner() == blockIdx.x; }
 
   // The owner adds the others' sums to its own in a fixed order. `inbox` is [turn][other block][octet][lane].
   MORAY_INLINE void add_up_cluster(float (&sums)[kOctets][4], float4* inbox, const Doorbell& doorbell) const {
     const int others = gridDim.x - 1;
     float4* parts = inbox + turn() * others * kOctets * 32 + lane;
-    wait_for_cluster();  // every inbox is ready
     if (!is_owner()) {
       parts += (blockIdx.x - (blockIdx.x > owner())) * kOctets * 32;
 #pragma unroll
@@ -144,7 +210,8 @@ struct Warp {
     }
     doorbell.wait();
 #pragma unroll(Tokens <= 32 ? kMaxSplits - 1 : 1)
-    for (int other = 0; other < kMaxSplits - 1 && other < others; ++other) {
+    for (int other = 0; other < kMaxSplits - 1; ++other) {
+      if (other >= others) break;
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         const float4 part = parts[(other * kOctets + octet) * 32];
@@ -153,70 +220,69 @@ struct Warp {
     }
   }
 
-  // This runs once, from a cold instruction cache, so its length is its cost.
+  // This mostly runs once, from a cold instruction cache, so its length is its cost.
   MORAY_INLINE void store(const float (&sums)[kOctets][4], const Epilogue& epilogue) const {
     const Product& p = a.product;
-    const int first = first_token() + lane % 4 * 2, tokens = epilogue.row < p.rows ? p.outputs - first : 0;
+    const int first = lane % 4 * 2, left = epilogue.row < p.rows ? tokens.count - first : 0;
     with_epilogue_kind(p, [&](auto kind) {
       const auto out = epilogue.destination(kind, p);
-      auto* target = out[first];
+      auto* target = out[tokens.first + first];
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet, target += 8 * out.stride) {
-        epilogue.store_if(kind, 8 * octet < tokens, p.activation, target, sums[octet][0], sums[octet][2]);
-        epilogue.store_if(kind, 8 * octet + 1 < tokens, p.activation, target + out.stride, sums[octet][1],
+        epilogue.store_if(kind, 8 * octet < left, p.activation, target, sums[octet][0], sums[octet][2]);
+        epilogue.store_if(kind, 8 * octet + 1 < left, p.activation, target + out.stride, sums[octet][1],
                           sums[octet][3]);
       }
     });
   }
+
+  MORAY_INLINE void run(Ring ring, float4* inbox, const Doorbell& doorbell) const {
+    const int2 offsets = weight_offsets();
+    int panel = 0;  // the round's first
+#pragma unroll 1
+    do {
+      const Epilogue epilogue(a.product, 0, (panels.first + panel) * kPanelRows + index * kStripRows + lane / 4 * 2);
+      if (panel == 0) begin_long_kernel();
+      if (panel + index / 4 >= panels.count) return pass(ring);
+      float sums[kOctets][4] = {};
+      multiply(sums, ring, offsets);
+      if (gridDim.x > 1) add_up_cluster(sums, inbox, doorbell);
+      if (is_owner()) store(sums, epilogue);
+    } while (has_rounds(Tokens) && (panel += a.warpgroups) < panels.count);
+  }
 };
 
-// The grid is (splits of the depth, columns of panels, runs of tokens).
+// The grid is (splits of the depth, columns of panels, runs of tokens). The inbox for others' sums follows the ring.
 template <typename Format, int Tokens>
 MORAY_INLINE void multiply(const Arguments& a) {
   extern __shared__ __align__(kSwizzleAlignment) float4 memory[];
   __shared__ uint64_t barriers[kMaxStages][2];
-  __shared__ Doorbell doorbells[4 * kMaxPanels];
-  const Product& p = a.product;
-  const int index = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
-  constexpr int kChunks = stage_chunks<Format>(Tokens);
-  const auto chunk_of = [&](int split) {
-    return min(p.chunks, kChunks * a.splits.divide(split * ceil_div(p.chunks, kChunks)));
-  };
-  const int first_panel = a.columns.divide(blockIdx.y * a.all_panels), first_chunk = chunk_of(blockIdx.x);
-  const int panels = a.columns.divide((blockIdx.y + 1) * a.all_panels) - first_panel;
-  const Warp<Format, Tokens> warp{
-      a, index, lane, first_panel + index / 4, first_chunk, chunk_of(blockIdx.x + 1) - first_chunk};
-  const Ring ring = Ring::first(memory, barriers, a.ring), lane_stage = ring.ahead(lane, a.ring);
-  if (threadIdx.x < a.ring.stages) {
-    lane_stage.filled().expect_arrivals(panels + 1);
-    lane_stage.drained().expect_arrivals(kWarpgroupThreads * panels);
+  __shared__ Doorbell doorbells[4 * kMaxWarpgroups];
+  const unsigned index = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32, warps = 4 * a.warpgroups;
+  const Tile<Format, Tokens> tile{a.chunks[blockIdx.x], a.panels[blockIdx.y], a.tokens[blockIdx.z]};
+  const Fetcher<Format, Tokens> fetcher{tile, a};
+  const Multiplier<Format, Tokens> multiplier{tile, a, index, lane};
+  const Ring ring = Ring::first(memory, barriers, a.ring);
+  if (index < warps && elect_one()) {
+#pragma unroll 1
+    for (int stage = index; stage < a.ring.stages; stage += warps) {
+      ring.ahead(stage, a.ring).filled().expect_arrivals(1);
+      ring.ahead(stage, a.ring).drained().expect_arrivals(32 * warps);
+    }
+    if (gridDim.x > 1) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
+    fence_for_async_units();
   }
-  if (gridDim.x > 1 && lane == 0 && warp.is_owner()) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
-  if (threadIdx.x == 32) prefetch_description(a.x);
-  fence_for_async_units();
   __syncthreads();
   if (gridDim.x > 1) arrive_in_cluster();
 
-  // The ring fills with weights while the kernel before is still running.
-  const bool has_panel = index / 4 < panels, fills = has_panel && lane < a.ring.stages && lane * kChunks < warp.chunks;
-  if (fills && warp.fetches_weights()) warp.fetch(lane_stage, lane * kChunks);
-  const int row = first_panel * kPanelRows + index * kStripRows + lane / 4 * 2;
-  Epilogue epilogue(p, 0, warp.kRoomy ? row : p.rows);
-  begin_long_kernel();
-  if (!has_panel) return gridDim.x > 1 ? wait_for_cluster() : void();
-  if (fills && warp.fetches_activations()) warp.fetch(lane_stage, lane * kChunks);
+  if (index == warps && elect_one()) fetcher.run(ring);
   __syncwarp();
-
-  float sums[Tokens / 8][4] = {};
-  warp.multiply(sums, ring);
-  if (!warp.kRoomy) epilogue = Epilogue(p, 0, row);
-  if (gridDim.x > 1) warp.add_up_cluster(sums, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
-  if (warp.is_owner()) warp.store(sums, epilogue);
+  if (gridDim.x > 1) wait_for_cluster();  // every inbox is ready
+  if (index < warps) multiplier.run(ring, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
 }
 
 template <typename Format, int Tokens>
-__global__ void __launch_bounds__(kWarpgroupThreads* kMaxPanels, Tokens <= 32 ? 2 : 1)
-    kernel(const __grid_constant__ Arguments a) {
+__global__ void __maxnreg__(registers_for(Tokens)) kernel(const __grid_constant__ Arguments a) {
   multiply<Format, Tokens>(a);
 }
 
@@ -229,31 +295,37 @@ struct Plan {
 // A block gets as many stages as fit in `shared_bytes`.
 template <typename Format>
 Plan plan(const Product& p, int tokens, int panels, int splits, int shared_bytes) {
-  MORAY_REQUIRE(!p.counts && panels >= 1 && panels <= kMaxPanels && splits >= 1 && splits <= kMaxSplits)
-      << "a dense tile has one matrix, 1 to " << kMaxPanels << " panels, and 1 to " << kMaxSplits << " splits";
-  const int chunks = stage_chunks<Format>(tokens), steps = ceil_div(p.chunks, chunks);
-  splits = std::min(splits, steps);
+  MORAY_REQUIRE(!p.counts && panels >= 1 && splits >= 1 && splits <= kMaxSplits)
+      << "a dense tile has one matrix, at least one panel, and 1 to " << kMaxSplits << " splits";
+  const int rounds = ceil_div(panels, most_warpgroups(tokens)), warpgroups = ceil_div(panels, rounds);
+  MORAY_REQUIRE(rounds == 1 || (splits == 1 && has_rounds(tokens))) << "this tile has too many panels";
+  splits = std::min(splits, p.chunks);
   const int all_panels = ceil_div(p.rows, kPanelRows), columns = ceil_div(all_panels, panels);
-  const int inbox_bytes = ceil_div(4 * panels, splits) * (splits - 1) * strip_bytes(tokens);
+  const int runs = ceil_div(p.outputs, tokens);
+
+  const int chunks = stage_chunks<Format>(tokens);
+  const int inbox_bytes = ceil_div(4 * warpgroups, splits) * (splits - 1) * strip_bytes(tokens);
   const int room = shared_bytes - kSwizzleAlignment - inbox_bytes;  // the barriers come first
-  const int stage_bytes =
-      ceil_div(chunks * (2 * kChunkDepth * tokens + panels * Format::kRecordBytes), kSwizzleAlignment) *
-      kSwizzleAlignment;
+  const int used_bytes = chunks * (2 * kChunkDepth * tokens + warpgroups * Format::kRecordBytes);
+  const int stage_bytes = ceil_div(used_bytes, kSwizzleAlignment) * kSwizzleAlignment;
   MORAY_REQUIRE(3 * stage_bytes <= room) << "three stages of this tile do not fit in shared memory";
-  const int stages = std::min({kMaxStages, room / stage_bytes, ceil_div(steps, splits)});
+  const int stages = std::min({kMaxStages, room / stage_bytes, ceil_div(p.chunks, splits * chunks)});
+
   Arguments arguments{
-      describe_slabs(p.x, p.outputs, p.depth, tokens), {}, p, {stages, stage_bytes}, all_panels, columns, splits};
+      {},     {},        p, {stages, stage_bytes}, {p.chunks, splits}, {all_panels, columns}, {p.outputs, runs},
+      splits, warpgroups};
+  arguments.x = describe_slabs(p.x, p.outputs, p.depth, arguments.tokens.longest);
   if constexpr (std::is_same_v<Format, Bf16>) {
     arguments.plain_weights =
         describe_slabs({reinterpret_cast<const bf16*>(p.weights), p.depth}, p.rows, p.depth, kPanelRows);
   }
-  return {arguments, dim3(splits, columns, ceil_div(p.outputs, tokens)), kWarpgroupThreads * panels,
+  return {arguments, dim3(splits, columns, runs), kWarpgroupThreads * warpgroups + 32,
           stages * stage_bytes + inbox_bytes};
 }
 
 template <typename Format>
 void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int splits, int shared_bytes) {
-  with_constant<16, 32, 64, 88, 128, 176>(tokens, "token tiles of", [&](auto constant) {
+  with_constant<16, 32, 48, 64, 80, 96, 112, 128, 144, 160>(tokens, "token tiles of", [&](auto constant) {
     const Plan p =
         plan<Format>(describe_product<Format>(MORAY_PRODUCT_ARGUMENTS), tokens, panels, splits, shared_bytes);
     launch(kernel<Format, decltype(constant)::value>, p.grid, p.threads, p.shared_bytes, p.arguments, dim3(p.grid.x));

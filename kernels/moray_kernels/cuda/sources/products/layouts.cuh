@@ -5,9 +5,9 @@
 // and 2g+1, so that a lane ends up with two neighbouring outputs: a gate and its up.
 //
 // A format gives a lane its share of a strip in two ways:
-//   from_shared  in the tensor core's own order of depth, which wgmma needs;
-//   Reader       in an order that lets weights and activations both be read 16 bytes at a time. Any order
-//                of depth gives the same sum, if the activations follow it.
+//   Share   in the tensor core's own order of depth, which wgmma needs;
+//   Reader  in an order that lets weights and activations both be read 16 bytes at a time. Any order
+//           of depth gives the same sum, if the activations follow it.
 #pragma once
 
 #include "codecs.cuh"
@@ -154,12 +154,6 @@ struct Packed {
     }
     MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const { dequantize(a, planes, i, scales, i * kBlocks / 4); }
   };
-
-  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
-    const Share share(record, offsets);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) share.fragment(a[i], i);
-  }
 };
 
 // Plain row-major bfloat16, so that cuBLAS can read the same copy.
@@ -248,16 +242,13 @@ struct Bf16 {
     return {swizzled(strip * kStripRows + lane % 8 * 2 + lane / 8 % 2, lane / 16), 0};
   }
 
-  static MORAY_INLINE void from_shared(uint32_t (&a)[4][4], uint32_t record, int2 offsets) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) load_matrices(a[i], record + (offsets.x ^ 32 * i));
-  }
-
+  // Plain weights go from the read straight to the product, so nothing is held.
   struct Share {
-    uint32_t fragments[4][4];
+    uint32_t record;
+    int offset;
 
-    MORAY_INLINE Share(uint32_t record, int2 offsets) { from_shared(fragments, record, offsets); }
-    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const { memcpy(a, fragments[i], sizeof(a)); }
+    MORAY_INLINE Share(uint32_t record, int2 offsets) : record(record), offset(offsets.x) {}
+    MORAY_INLINE void fragment(uint32_t (&a)[4], int i) const { load_matrices(a, record + (offset ^ 32 * i)); }
   };
 };
 

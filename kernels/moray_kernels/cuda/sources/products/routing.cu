@@ -49,14 +49,15 @@ struct ClusterArguments {
 
 // The same for more tokens. A cluster computes their logits, and each of its blocks routes eight.
 template <int Scores>
-__global__ void __launch_bounds__(kWarpgroupThreads* dense::kMaxPanels, 1)
+__global__ void __launch_bounds__(kWarpgroupThreads* dense::kMaxWarpgroups + 32, 1)
     clustered_route_kernel(const __grid_constant__ ClusterArguments p) {
   __shared__ typename Router<Scores>::Shared shared;
   const Router<Scores> router(p.routing, shared);
   dense::multiply<Bf16, kClusterTokens>(p.product);
   meet_cluster();
-  const int warp = threadIdx.x / 32;
-  router.route(warp < 8 ? blockIdx.z * kClusterTokens + 8 * blockIdx.x + warp : INT_MAX, false);
+  const dense::Span tokens = p.product.tokens[blockIdx.z];
+  const int warp = threadIdx.x / 32, token = 8 * blockIdx.x + warp;
+  router.route(warp < 8 && token < tokens.count ? tokens.first + token : INT_MAX, false);
 }
 #endif
 

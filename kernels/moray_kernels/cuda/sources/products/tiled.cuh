@@ -119,8 +119,10 @@ struct Multiplier {
     ring.filled().wait(ring.phase);
 #pragma unroll
     for (int c = 0; c < (Tokens ? Chunks : 0); ++c) {
+      const typename Format::Share share(ring.memory + c * Format::kRecordBytes, offsets);
       uint32_t weights[4][4];
-      Format::from_shared(weights, ring.memory + c * Format::kRecordBytes, offsets);
+#pragma unroll
+      for (int f = 0; f < 4; ++f) share.fragment(weights[f], f);
       if constexpr (Tokens > 0) multiply_chunk<Tokens>(ring.memory + c * a.chunk_bytes, weights);
       // With registers to spare, the next chunk is dequantised while this one is multiplied.
       if (Tokens > 80 || c == Chunks - 1) wgmma_wait();
