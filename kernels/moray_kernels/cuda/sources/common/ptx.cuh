@@ -60,6 +60,14 @@ MORAY_INLINE uint4 load_streaming(const void* source) {
 // Safe before wait_for_inputs(), since L2 stays coherent.
 MORAY_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
+// The same for a whole run, by Hopper's copy engine. It must start and end on multiples of 16 bytes.
+template <typename T>
+MORAY_INLINE void prefetch_to_l2(const T* first, int elements) {
+#ifdef MORAY_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(elements * int(sizeof(T))));
+#endif
+}
+
 MORAY_INLINE uint32_t load_half_word(const void* source) {
   uint32_t word;
   asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(source));

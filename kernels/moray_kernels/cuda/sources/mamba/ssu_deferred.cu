@@ -91,17 +91,12 @@ struct Block : Layout<State, N, BlockRows> {
 
   // A small batch only waits for memory, so it sends for what it needs while the kernels before are running.
   MORAY_INLINE void prefetch(const int* counts) const {
-    const auto lines = [](const auto* first, int elements) {
-      for (int byte = 128 * threadIdx.x; byte < elements * sizeof(*first); byte += 128 * kUpdateThreads) {
-        prefetch_to_l2(reinterpret_cast<const char*>(first) + byte);
-      }
-    };
+    if (threadIdx.x < kUpdateThreads - 32 || !elect_one()) return;
     const int head = p.head_rows.divide(run.first), heads = p.head_rows.divide(run.first + run.count - 1) + 1 - head;
     const int64_t first_step = (int64_t{run.slot} * p.heads + head) * kSteps;
-    lines(p.state_row<State>(run.slot, run.first), run.count * N);
-    lines(p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N, kSteps * N);
-    lines(p.pending_x + first_step * p.head_size, heads * kSteps * p.head_size);
-    if (threadIdx.x > 0) return;
+    prefetch_to_l2(p.state_row<State>(run.slot, run.first), run.count * N);
+    prefetch_to_l2(p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N, kSteps * N);
+    prefetch_to_l2(p.pending_x + first_step * p.head_size, heads * kSteps * p.head_size);
     prefetch_to_l2(counts), prefetch_to_l2(p.pending_steps + first_step);
     prefetch_to_l2(p.decay_rate + head), prefetch_to_l2(p.skip + head), prefetch_to_l2(p.dt_bias + head);
   }
