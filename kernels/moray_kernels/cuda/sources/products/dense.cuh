@@ -105,15 +105,21 @@ struct Fetcher : Tile<Format, Tokens> {
 
   // The first weights are sent for while the kernel before is still running. The copy engine works in order, so
   // large tiles, whose blocks start late, send for few: more would keep their first activations waiting.
-  MORAY_INLINE void run(Ring ring) const {
-    const int early = min(ceil_div(chunks.count, kChunks), Tokens <= 64 ? a.ring.stages : 2);
+  MORAY_INLINE int early_stages() const {
+    return min(ceil_div(chunks.count, kChunks), Tokens <= 64 ? a.ring.stages : 2);
+  }
+
+  MORAY_INLINE void start(Ring ring) const {
     prefetch_description(a.x);
 #pragma unroll 1
-    for (int stage = 0; stage < early; ++stage) fetch_weights(ring.ahead(stage, a.ring), 0, stage * kChunks);
+    for (int stage = 0; stage < early_stages(); ++stage) fetch_weights(ring.ahead(stage, a.ring), 0, stage * kChunks);
+  }
+
+  MORAY_INLINE void run(Ring ring) const {
     begin_long_kernel();
     int chunk = 0;
 #pragma unroll 1
-    for (; chunk < early * kChunks; chunk += kChunks, ring.advance(a.ring)) complete_stage(ring, chunk);
+    for (; chunk < early_stages() * kChunks; chunk += kChunks, ring.advance(a.ring)) complete_stage(ring, chunk);
 
 #pragma unroll 1
     for (int panel = 0; panel < panels.count; panel += a.warpgroups, chunk = 0) {
@@ -275,9 +281,12 @@ MORAY_INLINE void multiply(const Arguments& a) {
   __syncthreads();
   if (gridDim.x > 1) arrive_in_cluster();
 
-  if (index == warps && elect_one()) fetcher.run(ring);
+  if (index == warps && elect_one()) fetcher.start(ring);
   __syncwarp();
-  if (gridDim.x > 1) wait_for_cluster();  // every inbox is ready
+  // Every inbox is ready after this. The fetcher waits too, since racecheck holds all threads here until it does.
+  if (gridDim.x > 1) wait_for_cluster();
+  if (index == warps && elect_one()) fetcher.run(ring);
+  __syncwarp();  // lets the compiler keep the multipliers' ring in uniform registers
   if (index < warps) multiplier.run(ring, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
 }
 
