@@ -2,13 +2,22 @@
 
 import contextlib
 import dataclasses
+import json
 import random
 from unittest import mock
 
 import pytest
 import torch
 
-from moray_kernels import Activation, KernelError, Routing, WeightFormat, Weights
+from moray_kernels import (
+    Activation,
+    KernelError,
+    KernelOptions,
+    Routing,
+    WeightFormat,
+    Weights,
+    create_operations,
+)
 from moray_kernels.cuda.tiles import Dense, Direct, Tiled
 from tests.kernels.inputs import (
     EXPERT_SHAPES,
@@ -274,3 +283,24 @@ def test_bad_inputs_are_refused_before_launch(make_x, cause):
     matrix = operations.prepare(random_weights(WeightFormat.NVFP4, 64, 64))
     with pytest.raises(KernelError, match=cause):
         operations.linear(make_x(), matrix, out=normal(4, 64))
+
+
+def test_a_size_first_met_in_a_capture_is_guessed_then_and_timed_later(tmp_path, monkeypatch):
+    monkeypatch.setattr("moray_kernels.cuda.tuning.cache_folder", lambda: tmp_path)
+    operations, oracle = create_operations(KernelOptions(), GPU), reference()
+    layer, plain = random_experts((operations, oracle), WeightFormat.NVFP4, 8, 2, 1, 256, 192)
+    weights, x = random_weights(WeightFormat.NVFP4, 256, 256), normal(40, 256)
+    matrix, choices = operations.prepare(weights), oracle.choose_experts(x.float(), plain)
+    expected = oracle.experts(x.float(), plain, choices), oracle.linear(x.float(), oracle.prepare(weights))
+
+    def step():
+        return operations.experts(x, layer, choices), operations.linear(x, matrix)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        guessed = step()
+    graph.replay()
+    assert not list(tmp_path.iterdir())
+    for results in (guessed, step()):
+        assert_close(torch.cat(results), torch.cat(expected), 2**-5)
+    (file,) = tmp_path.glob("tuning/*.json")
+    assert sorted(key.split()[0] for key in json.loads(file.read_text())) == ["down", "product", "up"]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moray_kernels.cuda.tuning import Tuner, bucket
+from moray_kernels.cuda.tuning import Tuner, bucket, coarse_bucket
 from moray_worker.logs import configure_logging
 
 TIMES = {"slow": 9.0, "fast": 4.5}
@@ -77,9 +77,23 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
 
 
 def test_a_bucket_holds_its_sizes_with_little_to_spare():
-    buckets = sorted({bucket(tokens) for tokens in range(1, 321)})
-    assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320]
+    sizes = {1: 1, 3: 4, 8: 8, 9: 16, 17: 32, 128: 128, 129: 144, 512: 512, 513: 544, 8191: 8192}
+    assert {tokens: bucket(tokens) for tokens in sizes} == sizes
     assert all(tokens <= bucket(tokens) < 1.25 * tokens for tokens in range(64, 5000))
+    assert sorted({coarse_bucket(tokens) for tokens in range(1, 129)}) == [
+        1,
+        2,
+        4,
+        8,
+        16,
+        24,
+        32,
+        48,
+        64,
+        96,
+        128,
+    ]
+    assert all(tokens <= coarse_bucket(tokens) < 1.5 * tokens for tokens in range(16, 5000))
 
 
 @pytest.mark.parametrize("level, lines", [("debug", 2), ("info", 0)])

@@ -58,6 +58,11 @@ class PackedMatrix(Matrix):
     def experts(self) -> int:
         return len(self.data)
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """The same for matrices that are best multiplied in the same way."""
+        return self.layout.name, self.plain is None, self.experts, self.rows, self.depth
+
 
 @dataclass(frozen=True)
 class PackedRouter(Matrix):

@@ -1,28 +1,28 @@
 """Launches dense products and mixture-of-experts layers."""
 
-import dataclasses
 import functools
-import weakref
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from moray_kernels.cuda.card import Card
+from moray_kernels.cuda.contest import Contest
 from moray_kernels.cuda.packing import PANEL_ROWS, PackedMatrix, PackedRouter, pack, packed
 from moray_kernels.cuda.tiles import Cublas, Dense, Method, Tiled, candidates
-from moray_kernels.cuda.tuning import LONGEST_TIMED, Tuner, bucket
+from moray_kernels.cuda.tuning import Tuner, bucket, coarse_bucket
 from moray_kernels.options import KernelError
 from moray_kernels.parameters import Activation, Experts
 from moray_kernels.weights import Weights
 
 _ACTIVATIONS = {"relu_squared": 1, "silu_gated": 2, "clamped_swiglu": 3}
 _MOST_EXPERTS = 320
-_CHAINED = 8
+_CHAINED = 8  # layers in a trial of short products
 # The routing kernel computes the logits of so many tokens, alone or in clusters; cuBLAS does those of more.
 _LONGEST_SCORED, _LONGEST_CLUSTERED = 128, 768
+
+_Pair = tuple[Method, Method]
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,19 @@ def _width(matrix: PackedMatrix, activation: Activation | None) -> int:
     return matrix.rows // 2 if activation and activation.gated else matrix.rows
 
 
-def _shape_of(matrix: PackedMatrix) -> tuple[object, ...]:
-    return matrix.layout.name, matrix.plain is None, matrix.experts, matrix.rows, matrix.depth
+def _expert_outputs(x: Tensor, layer: Experts, routes: Routes) -> tuple[Tensor, Tensor]:
+    assignments = len(routes.weights)
+    return x.new_empty((assignments, layer.down.depth)), x.new_empty((assignments, layer.down.rows))
 
 
 class Products:
     def __init__(self, card: Card, tuner: Tuner) -> None:
         self._card = card
-        self._tuner = tuner
+        self._contest = Contest(card, tuner)
         self._methods: dict[tuple[object, ...], Method] = {}
+        self._pairs: dict[tuple[object, ...], _Pair] = {}
         self.forced: Method | None = None
         """For tests and benchmarks: used for every product but a router's."""
-        self._alike: defaultdict[tuple[object, ...], list[weakref.ref[PackedMatrix]]] = defaultdict(list)
         # Zero between layers: routing fills it, and combining clears it.
         self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=card.device)
         self._random_draw = self._counts.new_zeros(1)
@@ -63,7 +64,7 @@ class Products:
 
     def prepare(self, weights: Weights) -> PackedMatrix:
         matrix = pack(self._card, weights)
-        self._alike[_shape_of(matrix)].append(weakref.ref(matrix))
+        self._contest.register(matrix)
         return matrix
 
     def linear(
@@ -98,14 +99,18 @@ class Products:
 
     def run_experts(self, x: Tensor, layer: Experts, routes: Routes) -> Tensor:
         """Each assignment's result, not yet weighted."""
-        up, down, assignments = packed(layer.up), packed(layer.down), len(routes.weights)
-        first = self._choose(up, layer.activation, len(x), x.dtype, layer)
-        second = self._choose(down, None, len(x), x.dtype, layer)
-        hidden, results = x.new_empty((assignments, down.depth)), x.new_empty((assignments, down.rows))
-        handover = self._handover if isinstance(first, Tiled) and self._card.is_hopper else None
-        self._multiply(first, x, up, layer.activation, hidden, routes, handover)
-        self._multiply(second, hidden, down, None, results, routes, handover, is_second=True)
+        methods = self._choose_pair(layer, len(x))
+        hidden, results = _expert_outputs(x, layer, routes)
+        self._multiply_pair(x, layer, routes, hidden, results, methods)
         return results
+
+    def _multiply_pair(
+        self, x: Tensor, layer: Experts, routes: Routes, hidden: Tensor, results: Tensor, methods: _Pair
+    ) -> None:
+        first, second = methods
+        handover = self._handover if isinstance(first, Tiled) and self._card.is_hopper else None
+        self._multiply(first, x, packed(layer.up), layer.activation, hidden, routes, handover)
+        self._multiply(second, hidden, packed(layer.down), None, results, routes, handover, is_second=True)
 
     def route_apart(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Routes:
         """Routes for timing, which leave the counts of real layers alone."""
@@ -202,66 +207,49 @@ class Products:
             self._card.run("activate", *_encode(activation), product, out)
 
     def _choose(
-        self,
-        matrix: PackedMatrix,
-        activation: Activation | None,
-        tokens: int,
-        dtype: torch.dtype,
-        layer: Experts | None = None,
+        self, matrix: PackedMatrix, activation: Activation | None, tokens: int, dtype: torch.dtype
     ) -> Method:
+        size, contest = bucket(tokens), self._contest
+        key = (*matrix.kind, size)
+        if known := self.forced or self._methods.get(key):
+            return known
+
+        def prepare() -> list[Callable[[Method], object]]:
+            x = contest.random(size, matrix.depth)
+            out = x.new_empty((size, _width(matrix, activation)), dtype=dtype)
+            return [
+                functools.partial(self._multiply, x=x, matrix=each, activation=activation, out=out)
+                for each in contest.layers_like(matrix, _CHAINED if size <= 256 else 2)
+            ]
+
+        methods = candidates(self._card, matrix, size, routed=False)
+        if winner := contest.winner(f"product {key}", size, methods, prepare):
+            self._methods[key] = winner
+        return winner or methods[0]
+
+    def _choose_pair(self, layer: Experts, tokens: int) -> _Pair:
+        """The two products overlap, so each is timed beside the other: first up, then down."""
         if self.forced:
-            return self.forced
-        choices = layer.routing.top_k + layer.routing.shared if layer else 1
-        size = bucket(tokens)
-        routed = layer is not None
-        key = (*_shape_of(matrix), routed, choices, size)
-        if method := self._methods.get(key):
-            return method
-        methods = {repr(each): each for each in candidates(self._card, matrix, size * choices, routed=routed)}
-        name = next(iter(methods))
-        if len(methods) > 1 and size <= LONGEST_TIMED:
-            if torch.cuda.is_current_stream_capturing() and not self._tuner.knows(f"product {key}"):
-                return methods[name]
-            trials = functools.partial(self._trials, methods, matrix, activation, size, dtype, layer)
-            times = self._tuner.times(f"product {key}", list(methods), trials)
-            name = min(times, key=times.__getitem__)
-        self._methods[key] = methods[name]
-        return methods[name]
+            return self.forced, self.forced
+        up, down, size, contest = packed(layer.up), packed(layer.down), coarse_bucket(tokens), self._contest
+        assignments = size * (layer.routing.top_k + layer.routing.shared)
+        key = (*up.kind, *down.kind, size, assignments)
+        if known := self._pairs.get(key):
+            return known
 
-    def _trials(
-        self,
-        methods: dict[str, Method],
-        matrix: PackedMatrix,
-        activation: Activation | None,
-        tokens: int,
-        dtype: torch.dtype,
-        layer: Experts | None,
-    ) -> dict[str, Callable[[], None]]:
-        """Calls on made-up tokens: the real ones may be padding, which all goes to the same experts."""
-        generator = torch.Generator(self._card.device)
+        def prepare() -> list[Callable[[_Pair], object]]:
+            x, uniform = contest.random(size, up.depth), replace(layer.routing, uniform=True)
+            routes = self.route_apart(x, replace(layer, routing=uniform))
+            outputs, most = _expert_outputs(x, layer, routes), _CHAINED if assignments <= 64 else 1
+            return [
+                functools.partial(self._multiply_pair, x, replace(layer, up=u, down=d), routes, *outputs)
+                for u, d in zip(contest.layers_like(up, most), contest.layers_like(down, most), strict=False)
+            ]
 
-        def random(rows: int, width: int) -> Tensor:
-            return torch.randn(
-                (rows, width), dtype=torch.bfloat16, device=self._card.device, generator=generator
-            )
-
-        routes, inputs, outputs = None, tokens, tokens
-        if layer:
-            uniform = dataclasses.replace(layer, routing=dataclasses.replace(layer.routing, uniform=True))
-            routes = self.route_apart(random(tokens, layer.up.depth), uniform)
-            outputs = len(routes.weights)
-            inputs = tokens if matrix is layer.up else outputs
-        x = random(inputs, matrix.depth)
-        out = x.new_empty((outputs, _width(matrix, activation)), dtype=dtype)
-        # A short product's speed depends on how it overlaps its neighbours, so it is timed as in a model:
-        # one layer's matrix after another, with a norm between.
-        layers = [other for ref in self._alike[_shape_of(matrix)] if (other := ref())]
-        layers = (layers[:_CHAINED] if outputs <= (64 if layer else 256) else layers[:1]) or [matrix]
-        token, norm_weight = random(1, 2048), torch.ones(2048, device=self._card.device)
-
-        def chain(method: Method) -> None:
-            for layer_matrix in layers:
-                self._card.run("add_rms_norm", token, None, norm_weight, 1e-5, token)
-                self._multiply(method, x, layer_matrix, activation, out, routes)
-
-        return {name: functools.partial(chain, method) for name, method in methods.items()}
+        ups, downs = (candidates(self._card, each, assignments, routed=True) for each in (up, down))
+        winner = contest.winner(f"up {key}", size, [(each, downs[0]) for each in ups], prepare)
+        if winner:
+            winner = contest.winner(f"down {key}", size, [(winner[0], each) for each in downs], prepare)
+        if winner:
+            self._pairs[key] = winner
+        return winner or (ups[0], downs[0])

@@ -120,13 +120,14 @@ def _dense(card: Card, matrix: PackedMatrix, tokens: int) -> list[Dense]:
         for splits in (1, 2, 3, 4, 6, 8) if tiles < 2 * card.multiprocessors else (1,):
             usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
             each = math.ceil(tiles * splits / usable)
-            most = max(1, Dense(size, width).most_resident)
             # Room to spare lets the next kernel's blocks start early, but shortens the ring.
+            # A small tile can gain from a short ring even where registers allow no second block.
+            most = max(2 if size <= 64 and each == 1 else 1, Dense(size, width).most_resident)
             for resident in {min(most, share) for share in (2 * each, each + 1, each, 1)}:
                 tile = Dense(size, width, splits, resident)
                 if splits <= chunks and tile.fits(card, matrix):
                     cycles[tile] = _dense_cycles(tile, chunks, each)
-    return sorted(cycles, key=cycles.__getitem__)[: 12 if tokens <= 64 else 8]
+    return sorted(cycles, key=cycles.__getitem__)[: 32 if tokens <= 128 else 10]
 
 
 def _tightest(total: int, sizes: range) -> list[int]:
@@ -137,7 +138,8 @@ def _tightest(total: int, sizes: range) -> list[int]:
 def _dense_cycles(tile: Dense, chunks: int, each: int) -> float:
     """An estimate, fitted to an H200's timings, for a multiprocessor that gets `each` blocks."""
     together = min(each, tile.resident)
-    multiplying = together * tile.panels * max(1.8 * tile.tokens, 80 + 1.1 * tile.tokens)
+    idle = tile.rounds * tile.warpgroups - tile.panels
+    multiplying = together * (tile.panels + 0.3 * idle) * max(1.8 * tile.tokens, 80 + 1.1 * tile.tokens)
     fetching = tile.rounds * (90 + together * tile.tokens / 3)
     ending = 3600 * tile.rounds + 11 * together * tile.tokens * tile.panels * (1 - 1 / tile.splits)
     starting = 1100 * math.ceil(each / tile.resident) + (900 if tile.resident < 2 * each else 0)
@@ -162,7 +164,7 @@ def _direct(card: Card, matrix: PackedMatrix, outputs: int) -> list[Direct]:
 
 def _tiled(card: Card, matrix: PackedMatrix, tokens: float) -> list[Tiled]:
     roomy = tokens if matrix.experts == 1 else 1.5 * tokens  # experts' shares vary
-    sizes = [size for size in (16, 32, 64, 96, 128) if min(roomy, 128) / 4 <= size < 2.5 * max(roomy, 16)]
+    sizes = [size for size in (16, 32, 64, 96, 128) if min(roomy, 128) / 4 <= size < 3 * max(roomy, 16)]
     shapes = [(4, 1), (3, 1), (2, 1), (1, 2)]
     tiles = [Tiled(size, panels, resident) for panels, resident in shapes for size in reversed(sizes)]
     fitting = [tile for tile in tiles if tile.fits(card, matrix)] or [Tiled(16, 1)]
@@ -173,7 +175,9 @@ def _tiled(card: Card, matrix: PackedMatrix, tokens: float) -> list[Tiled]:
             * math.ceil(tokens / tile.tokens)
             * math.ceil(matrix.rows / PANEL_ROWS / tile.panels)
         )
-        waves = math.ceil(count / card.multiprocessors / tile.resident)
+        waves = count / card.multiprocessors / tile.resident
+        if matrix.experts == 1 or waves < 1:  # experts' uneven tiles leave no whole waves
+            waves = math.ceil(waves)
         return waves * (tile.panels * tile.resident * (2 * min(tile.tokens, tokens) + 64) + 200)
 
-    return sorted(fitting, key=estimated_cycles)[:8]
+    return sorted(fitting, key=estimated_cycles)[:10]

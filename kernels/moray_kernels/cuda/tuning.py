@@ -7,7 +7,8 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -19,16 +20,21 @@ LONGEST_TIMED = 1024
 """Tokens. Past it the best guess is good, and timing is slow."""
 
 _log = logging.getLogger(__name__)
-_REPEATS = 5
+_REPEATS, _FINALISTS, _FINAL_REPEATS = 3, 4, 9
 
 
 def bucket(tokens: int) -> int:
-    """Sizes that share a choice: 1, 2, 4, 8, 16, 24, 32, 48, 64, and then four in each doubling."""
-    if tokens > LONGEST_TIMED:
-        return math.ceil(tokens / 64) * 64
-    power = 1 << (tokens - 1).bit_length()
-    step = power if power <= 16 else power // 4 if power <= 64 else power // 8
+    """Sizes that share a choice: 1, 2, 4, 8, then steps of 16 up to 512, and of 32 beyond."""
+    if tokens <= 8:
+        return 1 << (tokens - 1).bit_length()
+    step = 16 if tokens <= 512 else 32
     return math.ceil(tokens / step) * step
+
+
+def coarse_bucket(tokens: int) -> int:
+    """For experts, whose tiles shrink to their tokens: 1, 2, 4, 8, 16, and then two in each doubling."""
+    power = 1 << (tokens - 1).bit_length()
+    return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
 
 
 def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -48,6 +54,18 @@ def _timed(graph: torch.cuda.CUDAGraph, ballast: torch.Tensor) -> tuple[torch.cu
     return start, end
 
 
+def _median_times(
+    graphs: Mapping[str, torch.cuda.CUDAGraph], ballast: torch.Tensor, repeats: int
+) -> dict[str, float]:
+    """The graphs take turns, so that a change in the card's clock favours none."""
+    turns = [{name: _timed(graph, ballast) for name, graph in graphs.items()} for _ in range(repeats)]
+    torch.cuda.current_stream().synchronize()
+    return {
+        name: round(1000 * statistics.median(turn[name][0].elapsed_time(turn[name][1]) for turn in turns), 2)
+        for name in graphs
+    }
+
+
 class Tuner:
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -61,20 +79,20 @@ class Tuner:
         return torch.cuda.Stream(self._card.device)  # the default stream cannot be captured
 
     def times(
-        self, key: str, names: Sequence[str], prepare: Callable[[], Mapping[str, Callable[[], object]]]
+        self, key: str, names: Collection[str], prepare: Callable[[], Mapping[str, Callable[[], object]]]
     ) -> dict[str, float]:
         """Microseconds for each name. Unless they are known, `prepare` makes a call to time for each.
 
         They are logged, fastest first.
         """
-        if set(self._times.get(key, ())) != set(names):
+        if not self.knows(key, names):
             self._times[key] = self._measure(prepare())
             self._write()
         _log.debug("%s: %s", key, sorted(self._times[key].items(), key=lambda each: each[1]))
         return self._times[key]
 
-    def knows(self, key: str) -> bool:
-        return key in self._times
+    def knows(self, key: str, names: Collection[str]) -> bool:
+        return set(self._times.get(key, ())) == set(names)
 
     def _measure(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         # Reading this empties L2, as a real step would, and keeps the GPU busy while the host launches.
@@ -82,14 +100,9 @@ class Tuner:
         torch.cuda.synchronize(self._card.device)
         with torch.cuda.stream(self._stream):
             graphs = {name: _captured(call) for name, call in calls.items()}
-            events = {
-                name: [_timed(graph, ballast) for _ in range(_REPEATS)] for name, graph in graphs.items()
-            }
-        torch.cuda.synchronize(self._card.device)
-        return {
-            name: round(1000 * min(start.elapsed_time(end) for start, end in pairs), 2)
-            for name, pairs in events.items()
-        }
+            times = _median_times(graphs, ballast, _REPEATS)
+            finalists = {name: graphs[name] for name in sorted(times, key=times.__getitem__)[:_FINALISTS]}
+            return times | _median_times(finalists, ballast, _FINAL_REPEATS)
 
     def _read(self) -> dict[str, dict[str, float]]:
         try:

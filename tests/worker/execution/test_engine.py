@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moray_kernels import PAGE_TOKENS
-from moray_kernels.cuda.tuning import LONGEST_TIMED, bucket
+from moray_kernels.cuda.tuning import LONGEST_TIMED, bucket, coarse_bucket
 from moray_worker.collectives import Group
 from moray_worker.errors import StartupError
 from moray_worker.execution.engine import Engine
@@ -113,8 +113,9 @@ def test_warm_up_meets_every_size_that_is_tuned(budget):
     limits = pools.Limits(slots=2, pages=1024, max_model_len=16384, step_tokens=budget)
     runner = SimpleNamespace(limits=limits, group=Group(), run_alone=plans.append)
     warm_up(runner, (), lambda phase, fraction: None)
-    met = {bucket(plan.lengths.token_ids) for plan in plans}
-    assert met >= {bucket(tokens) for tokens in range(1, min(budget, LONGEST_TIMED) + 1)}
+    for size_of in (bucket, coarse_bucket):
+        met = {size_of(plan.lengths.token_ids) for plan in plans}
+        assert met >= {size_of(tokens) for tokens in range(1, min(budget, LONGEST_TIMED) + 1)}
 
 
 @pytest.mark.parametrize(("slots", "budget", "longest"), [(4, 100, 40), (1, 1, 2), (3, 2, 320), (4, 7, 3)])

@@ -45,7 +45,7 @@ def warm_up(runner: Runner, decode_sizes: Sequence[int], progress: Progress) -> 
     """Runs a prefill of every size that the kernels tune separately, and decode steps of each size given."""
     limits = runner.limits
     counts = {base << shift for base in (1, 3) for shift in range(limits.step_tokens.bit_length())}
-    counts |= {base << shift for base in (5, 7) for shift in range(4, 8)}  # products are timed up to 1,024
+    counts |= {*range(16, 512, 16), *range(512, 1024, 32)}
     plans = [
         *largest_plans(limits),
         *(_plan_of(count, limits) for count in sorted(counts, reverse=True) if count < limits.step_tokens),
