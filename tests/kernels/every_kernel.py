@@ -41,10 +41,11 @@ def products(portable):
                 operations.linear(
                     normal(77 if method == Tiled(128, 1) else 9, 1696), matrix, Activation("silu_gated")
                 )
-        if not portable:  # two rounds, of which the second leaves a warpgroup idle
-            matrix = operations.prepare(inputs.random_weights(weight_format, 300, 288, **details))
-            with forced(operations, Dense(112, 5)):
-                operations.linear(normal(131, 288), matrix)
+        if not portable:  # rounds, with and without a loan of registers, that leave a warpgroup idle
+            matrix = operations.prepare(inputs.random_weights(weight_format, 430, 288, **details))
+            for method in (Dense(112, 7), Dense(144, 5)):
+                with forced(operations, method):
+                    operations.linear(normal(131, 288), matrix)
     # Launched alone, since cuBLAS, which comes before it in a model, faults under racecheck.
     operations.card.run("activate", 2, 0.0, 0.0, normal(9, 80), normal(9, 40))
     for weight_format in (WeightFormat.DENSE, WeightFormat.MXFP4, WeightFormat.NVFP4):

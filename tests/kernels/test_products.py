@@ -39,6 +39,7 @@ METHODS = [
     *(Tiled(16, 1, 2), Tiled(32, 3), Tiled(64, 4), Tiled(96, 2), Tiled(128, 1), Tiled(128, 4)),
     *(Dense(16, 1, 8, 6), Dense(16, 2, 1, 4), Dense(32, 2, 3), Dense(48, 4, 6), Dense(64, 3, 1, 3)),
     *(Dense(80, 1, 4), Dense(96, 4, 2), Dense(112, 3, 5), Dense(128, 5), Dense(144, 10), Dense(160, 4)),
+    *(Dense(112, 7), Dense(128, 4, 2), Dense(128, 10)),
 ]
 
 

@@ -61,8 +61,8 @@ class Dense:
 
     @property
     def rounds(self) -> int:
-        """Large tiles go through their panels three at a time."""
-        return math.ceil(self.panels / 3) if self.tokens > 96 else 1
+        """Large tiles go through their panels as many at a time as the registers allow."""
+        return math.ceil(self.panels / (4 if self.tokens <= 128 else 3)) if self.tokens > 96 else 1
 
     @property
     def warpgroups(self) -> int:
@@ -117,7 +117,8 @@ def _dense(card: Card, matrix: PackedMatrix, tokens: int) -> list[Dense]:
     cycles = {}
     for size, width in itertools.product(_tightest(tokens, _DENSE_TOKENS), _tightest(panels, _DENSE_PANELS)):
         tiles = math.ceil(panels / width) * math.ceil(tokens / size)
-        for splits in (1, 2, 3, 4, 6, 8) if tiles < 2 * card.multiprocessors else (1,):
+        too_few = tiles < card.multiprocessors * (2 if size <= 64 else 1)
+        for splits in (1, 2, 3, 4, 6, 8) if too_few else (1,):
             usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
             each = math.ceil(tiles * splits / usable)
             # Room to spare lets the next kernel's blocks start early, but shortens the ring.
@@ -170,14 +171,14 @@ def _tiled(card: Card, matrix: PackedMatrix, tokens: float) -> list[Tiled]:
     fitting = [tile for tile in tiles if tile.fits(card, matrix)] or [Tiled(16, 1)]
 
     def estimated_cycles(tile: Tiled) -> float:
-        count = (
-            matrix.experts
-            * math.ceil(tokens / tile.tokens)
-            * math.ceil(matrix.rows / PANEL_ROWS / tile.panels)
+        runs = matrix.experts * math.ceil(tokens / tile.tokens)
+        columns, places = matrix.rows / PANEL_ROWS / tile.panels, card.multiprocessors * tile.resident
+        # Experts' tiles are uneven, so they form no whole waves.
+        waves = (
+            max(1, runs * columns / places)
+            if matrix.experts > 1
+            else math.ceil(runs * math.ceil(columns) / places)
         )
-        waves = count / card.multiprocessors / tile.resident
-        if matrix.experts == 1 or waves < 1:  # experts' uneven tiles leave no whole waves
-            waves = math.ceil(waves)
         return waves * (tile.panels * tile.resident * (2 * min(tile.tokens, tokens) + 64) + 200)
 
     return sorted(fitting, key=estimated_cycles)[:10]

@@ -52,7 +52,11 @@ constexpr int stage_chunks(int tokens) {
 constexpr int registers_for(int tokens) { return tokens <= 32 ? 64 : tokens <= 64 ? 80 : tokens <= 96 ? 96 : 128; }
 
 // A scheduler has 512 registers for each lane, and one of the four also hosts the fetching warp.
-constexpr int most_warpgroups(int tokens) { return std::min(kMaxWarpgroups, 512 / registers_for(tokens) - 1); }
+constexpr bool needs_loan(int tokens, int warpgroups) { return (warpgroups + 1) * registers_for(tokens) > 512; }
+
+// With a loan, the fetching warp is one of a whole warpgroup, which hands most of its registers to the others.
+constexpr int kRegistersBeforeLoan = 96, kLenderRegisters = 32, kBorrowerRegisters = 112;
+constexpr int most_warpgroups(int tokens) { return tokens / 2 + 48 <= kBorrowerRegisters ? kMaxWarpgroups : 3; }
 
 // Smaller tiles have no registers to spare for the loop.
 constexpr bool has_rounds(int tokens) { return tokens > 96; }
@@ -259,7 +263,7 @@ struct Multiplier : Tile<Format, Tokens> {
 };
 
 // The grid is (splits of the depth, columns of panels, runs of tokens). The inbox for others' sums follows the ring.
-template <typename Format, int Tokens>
+template <typename Format, int Tokens, bool Loan = false>
 MORAY_INLINE void multiply(const Arguments& a) {
   extern __shared__ __align__(kSwizzleAlignment) float4 memory[];
   __shared__ uint64_t barriers[kMaxStages][2];
@@ -285,14 +289,19 @@ MORAY_INLINE void multiply(const Arguments& a) {
   __syncwarp();
   // Every inbox is ready after this. The fetcher waits too, since racecheck holds all threads here until it does.
   if (gridDim.x > 1) wait_for_cluster();
-  if (index == warps && elect_one()) fetcher.run(ring);
-  __syncwarp();  // lets the compiler keep the multipliers' ring in uniform registers
-  if (index < warps) multiplier.run(ring, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
+  if (index >= warps) {
+    if constexpr (Loan) keep_only_registers<kLenderRegisters>();
+    if (index == warps && elect_one()) fetcher.run(ring);
+  } else {
+    if constexpr (Loan) claim_registers<kBorrowerRegisters>();
+    multiplier.run(ring, memory + a.ring.stages * a.ring.stage_bytes / 16, doorbells[index]);
+  }
 }
 
-template <typename Format, int Tokens>
-__global__ void __maxnreg__(registers_for(Tokens)) kernel(const __grid_constant__ Arguments a) {
-  multiply<Format, Tokens>(a);
+template <typename Format, int Tokens, bool Loan>
+__global__ void __maxnreg__(Loan ? kRegistersBeforeLoan : registers_for(Tokens))
+    kernel(const __grid_constant__ Arguments a) {
+  multiply<Format, Tokens, Loan>(a);
 }
 
 struct Plan {
@@ -328,7 +337,8 @@ Plan plan(const Product& p, int tokens, int panels, int splits, int shared_bytes
     arguments.plain_weights =
         describe_slabs({reinterpret_cast<const bf16*>(p.weights), p.depth}, p.rows, p.depth, kPanelRows);
   }
-  return {arguments, dim3(splits, columns, runs), kWarpgroupThreads * warpgroups + 32,
+  const int fetching_threads = needs_loan(tokens, warpgroups) ? kWarpgroupThreads : 32;
+  return {arguments, dim3(splits, columns, runs), kWarpgroupThreads * warpgroups + fetching_threads,
           stages * stage_bytes + inbox_bytes};
 }
 
@@ -337,7 +347,11 @@ void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int splits, int share
   with_constant<16, 32, 48, 64, 80, 96, 112, 128, 144, 160>(tokens, "token tiles of", [&](auto constant) {
     const Plan p =
         plan<Format>(describe_product<Format>(MORAY_PRODUCT_ARGUMENTS), tokens, panels, splits, shared_bytes);
-    launch(kernel<Format, decltype(constant)::value>, p.grid, p.threads, p.shared_bytes, p.arguments, dim3(p.grid.x));
+    constexpr int kTokens = decltype(constant)::value;
+    const auto chosen = needs_loan(kTokens, p.arguments.warpgroups)
+                            ? kernel<Format, kTokens, needs_loan(kTokens, most_warpgroups(kTokens))>
+                            : kernel<Format, kTokens, false>;
+    launch(chosen, p.grid, p.threads, p.shared_bytes, p.arguments, dim3(p.grid.x));
   });
 }
 

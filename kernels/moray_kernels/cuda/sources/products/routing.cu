@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads* dense::kMaxWarpgroups + 32,
   __shared__ typename Router<Scores>::Shared shared;
   const Router<Scores> router(p.routing, shared);
   dense::multiply<Bf16, kClusterTokens>(p.product);
+  __syncwarp();
   meet_cluster();
   const dense::Span tokens = p.product.tokens[blockIdx.z];
   const int warp = threadIdx.x / 32, token = 8 * blockIdx.x + warp;
