@@ -96,9 +96,11 @@ Method = Direct | Tiled | Dense | Cublas
 def candidates(card: Card, matrix: PackedMatrix, outputs: int, *, routed: bool) -> list[Method]:
     """For `outputs` tokens or assignments. The first is the best guess, for when nothing can be timed."""
     tokens = outputs / matrix.experts  # for each expert, on average
+    if matrix.plain is not None and (matrix.rows % 2 or tokens > 64):
+        return [Cublas()]
     dense = _dense(card, matrix, outputs) if outputs > 8 and not routed else []
     if matrix.plain is not None:
-        if matrix.rows % 2 or tokens > (64 if dense else 32):
+        if tokens > 32 and not dense:
             return [Cublas()]
         direct = _direct(card, matrix, outputs) if tokens <= (16 if dense else 32) else []
         # A short product gains from overlapping its neighbours, which cuBLAS cannot.
