@@ -113,9 +113,9 @@ def test_warm_up_meets_every_size_that_is_tuned(budget):
     limits = pools.Limits(slots=2, pages=1024, max_model_len=16384, step_tokens=budget)
     runner = SimpleNamespace(limits=limits, group=Group(), run_alone=plans.append)
     warm_up(runner, (), lambda phase, fraction: None)
-    for size_of in (bucket, coarse_bucket):
-        met = {size_of(plan.lengths.token_ids) for plan in plans}
-        assert met >= {size_of(tokens) for tokens in range(1, min(budget, LONGEST_TIMED) + 1)}
+    met = [plan.lengths.token_ids for plan in plans]
+    assert set(map(coarse_bucket, met)) == set(map(coarse_bucket, range(1, budget + 1)))
+    assert set(map(bucket, met)) >= set(map(bucket, range(1, min(budget, LONGEST_TIMED) + 1)))
 
 
 @pytest.mark.parametrize(("slots", "budget", "longest"), [(4, 100, 40), (1, 1, 2), (3, 2, 320), (4, 7, 3)])
