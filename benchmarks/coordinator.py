@@ -20,11 +20,11 @@ import grpc
 import uvloop
 
 from moray_coordinator.coordinator import Coordinator
-from moray_coordinator.frontends.http_server import serve_http
-from moray_coordinator.reply import Reply
+from moray_coordinator.frontends.http.server import serve_http
+from moray_coordinator.generation.reply import Reply
 from moray_protos import inference_pb2 as pb
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.logs import configure_logging
+from moray_worker.contract.logs import configure_logging
+from moray_worker.describe.metadata import open_checkpoint
 from tests.coordinator.fake_replica import serve_coordinator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

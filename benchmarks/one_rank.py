@@ -14,12 +14,12 @@ from torch import Tensor
 
 from benchmarks.report import report
 from moray.cli.server_flags import add_server_flags, settings_from
-from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.start import start_runner
 from moray_worker.execution.timing import TimingError, time_decode
-from moray_worker.execution.warm_up import padding_plan
+from moray_worker.layers.collectives import Group
+from moray_worker.startup.start import start_runner
+from moray_worker.startup.warm_up import padding_plan
 
 STEPS = 48  # Whole write cycles of the deferred state update.
 

@@ -13,14 +13,14 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from moray_coordinator.grammar import GrammarBuilder
-from moray_coordinator.requests import Constraint
-from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
+from moray_coordinator.generation.grammar import GrammarBuilder
+from moray_coordinator.generation.request import Constraint
+from moray_worker.contract.logs import configure_logging
+from moray_worker.contract.request import Adjustments, Request, Sampling
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.describe.metadata import Checkpoint, open_checkpoint
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
-from moray_worker.logs import configure_logging
-from moray_worker.scheduling.request import Adjustments, Request, Sampling
-from moray_worker.settings import EngineSettings
 
 RECORD = {
     "name": {"type": "string", "maxLength": 40},

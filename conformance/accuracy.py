@@ -11,7 +11,7 @@ from pathlib import Path
 
 from conformance import gsm8k
 from conformance.serving import NAME, log_of, moray, run_client
-from moray_worker.checkpoint.metadata import Checkpoint, open_checkpoint
+from moray_worker.describe.metadata import Checkpoint, open_checkpoint
 
 # All were measured with vLLM. GSM8K is 5-shot and strict, for Nemotron-3-Nano NVFP4 on two GPUs.
 PUBLISHED_GSM8K = {"auto": 0.842, "horizontal": 0.844}

@@ -14,7 +14,7 @@ import openai
 
 from conformance import gsm8k
 from conformance.serving import NAME, RESULTS, Server, background, client_python, log_of, moray, run_client
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS = 20

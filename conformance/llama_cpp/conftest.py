@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from tests.support.gguf_files import write_gguf, write_source
 
 

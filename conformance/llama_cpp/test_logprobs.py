@@ -7,7 +7,7 @@ compared, far more tightly, with the float32 file that llama-quantize makes of i
 import pytest
 import torch
 
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.verification.text import token_ids
 from tests.support.ranks import logprobs_on_ranks
 

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import SentencePieceBPETokenizer
 
 from moray_coordinator.model import load_served_model
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.verification.text import TEXT
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.texts import AWKWARD_TEXTS

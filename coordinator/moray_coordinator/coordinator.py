@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moray_coordinator.generation.pipeline import OutputPipeline
+from moray_coordinator.generation.replies import Replies
+from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.request import Prompt, Request, ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.model import ServedModel
 from moray_coordinator.replicas.pool import ReplicaPool
-from moray_coordinator.replies import Replies
-from moray_coordinator.reply import Reply
-from moray_coordinator.requests import Prompt, Request, ValidRequest
-from moray_coordinator.text.pipeline import OutputPipeline
 from moray_protos.replica_pb2 import Tokenizer
 
 

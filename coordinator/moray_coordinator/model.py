@@ -10,15 +10,15 @@ import structlog
 
 from moray_coordinator.chat.dialect import choose_dialect
 from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.generation.validation import Validator, check_sampling
 from moray_coordinator.settings import ServerSettings
 from moray_coordinator.text.from_gguf import load_gguf_text
 from moray_coordinator.text.template import ChatTemplate, load_chat_template
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
-from moray_coordinator.validation import Validator, check_sampling
-from moray_worker.checkpoint.config import read_json
-from moray_worker.checkpoint.download import METADATA_FILES, download
-from moray_worker.checkpoint.metadata import Checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.config import read_json
+from moray_worker.describe.download import METADATA_FILES, download
+from moray_worker.describe.metadata import Checkpoint
 
 log = structlog.get_logger()
 

@@ -15,14 +15,14 @@ from moray_coordinator.cluster.connection import existing_ray, private_ray
 from moray_coordinator.cluster.progress import StartupProgress
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access
-from moray_coordinator.frontends.grpc_server import serve_grpc
-from moray_coordinator.frontends.http_server import serve_http
+from moray_coordinator.frontends.grpc.server import serve_grpc
+from moray_coordinator.frontends.http.server import serve_http
 from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.checkpoint.metadata import inspect_checkpoint, open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import inspect_checkpoint, open_checkpoint
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from moray_coordinator.vllm_flags import IDLE_FLAGS, from_vllm
-from moray_worker.errors import StartupError
-from moray_worker.settings import EngineSettings
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import EngineSettings
 
 Names = Annotated[
     list[str], NoDecode, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)

@@ -23,7 +23,7 @@ from moray.cli.server_flags import (
     running_server_address,
     settings_from,
 )
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 if TYPE_CHECKING:
     from moray_coordinator.server import Server
@@ -92,7 +92,7 @@ async def run(arguments: argparse.Namespace) -> None:
         await _drive(address, arguments)
         return
 
-    from moray_worker.checkpoint.metadata import open_checkpoint
+    from moray_worker.describe.metadata import open_checkpoint
 
     checkpoint = await asyncio.to_thread(open_checkpoint, settings_from(arguments).model, weights=False)
     rows = _chosen_rows(arguments, checkpoint.model_type)

@@ -10,7 +10,7 @@ from moray.cli.talking import (
     print_reply,
     sampling_from,
 )
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 HELP = "Hold a conversation, a line a turn. /clear starts afresh, and Ctrl-D leaves."
 

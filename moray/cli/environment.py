@@ -10,7 +10,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from moray_coordinator.settings import ServerSettings
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 _PREFIX = "MORAY_"
 _NOT_SETTINGS = ("KERNEL_CACHE",)

@@ -1,7 +1,7 @@
 import argparse
 import asyncio
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 HELP = "Work with Moray's GPU kernels."
 

@@ -15,7 +15,7 @@ from moray import MorayError, __version__
 from moray.cli import bench, bench_kernels, chat, generate, kernels, node, plan, scale, serve, status, verify
 from moray.cli.environment import load_environment
 from moray_coordinator.errors import RequestError
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 # Each has HELP, add_arguments(parser) and `async run(arguments)`.
 _COMMANDS = {

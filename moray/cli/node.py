@@ -2,7 +2,7 @@ import argparse
 import asyncio
 from contextlib import suppress
 
-from moray_worker.logs import configure_logging
+from moray_worker.contract.logs import configure_logging
 
 HELP = "Run a node of a Ray cluster until interrupted, for `moray serve --ray-address`."
 

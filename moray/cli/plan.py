@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from moray.cli.server_flags import add_server_flags, settings_from
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.errors import StartupError
-from moray_worker.settings import EngineSettings
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from moray_worker.execution.memory_plan import MemoryPlan
+    from moray_worker.startup.memory_plan import MemoryPlan
 
 HELP = "Say whether a model fits, and with which flags, from its config alone."
 
@@ -60,9 +60,9 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     import torch
 
     from moray_kernels import KernelError
-    from moray_worker.checkpoint.metadata import open_checkpoint
-    from moray_worker.execution.memory_plan import plan_memory
-    from moray_worker.execution.start import kernel_options
+    from moray_worker.describe.metadata import open_checkpoint
+    from moray_worker.startup.memory_plan import plan_memory
+    from moray_worker.startup.start import kernel_options
 
     checkpoint = open_checkpoint(settings.model, weights=False)
     checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)

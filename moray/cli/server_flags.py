@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 from moray._client import DEFAULT_ADDRESS
 from moray_coordinator.settings import ServerSettings, flag_of, load_settings
 from moray_coordinator.vllm_flags import IDLE_FLAGS
-from moray_worker.errors import StartupError
-from moray_worker.logs import configure_logging
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.logs import configure_logging
 
 if TYPE_CHECKING:
     from moray_coordinator.server import Server

@@ -5,8 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moray.cli.server_flags import add_server_flags, settings_from
-from moray_worker.errors import StartupError
-from moray_worker.settings import EngineSettings
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
     from moray_kernels import Operations
@@ -48,8 +48,8 @@ def verify(
 ) -> str | None:
     """Shows the report as it grows, and returns the first fault, if there is one."""
     from moray_kernels import create_operations
-    from moray_worker.checkpoint.metadata import open_checkpoint
-    from moray_worker.execution.start import choose_device, kernel_options
+    from moray_worker.describe.metadata import open_checkpoint
+    from moray_worker.startup.start import choose_device, kernel_options
     from moray_worker.verification.comparison import Comparison
     from moray_worker.verification.text import token_ids
     from moray_worker.verification.verdict import Limits

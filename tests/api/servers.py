@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import openai
 
 import moray
-from moray_coordinator.frontends.http_server import serve_http
+from moray_coordinator.frontends.http.server import serve_http
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
 from moray_worker.service.channel import Followers
 from moray_worker.service.loop import EngineLoop
 from moray_worker.service.messages import describe
 from moray_worker.service.server import ReplicaService, serve
-from moray_worker.settings import EngineSettings
 from tests.coordinator.fake_replica import FakeReplica, serve_coordinator, serve_replica
 from tests.coordinator.harness import run
 

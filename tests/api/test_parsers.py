@@ -8,9 +8,9 @@ import pytest
 from moray_coordinator.chat import harmony, tags
 from moray_coordinator.chat.conversation import check_chat
 from moray_coordinator.chat.tagged_calls import read_call
-from moray_coordinator.reply import JoinedChunks
-from moray_coordinator.requests import Chat
-from moray_coordinator.text.pipeline import OutputPipeline
+from moray_coordinator.generation.pipeline import OutputPipeline
+from moray_coordinator.generation.reply import JoinedChunks
+from moray_coordinator.generation.request import Chat
 from tests.api.formats import WEATHER
 
 BROKEN_UTF8 = [b"\xf0\x9f", b"\x98\x80", b"\xff"]

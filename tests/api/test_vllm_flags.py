@@ -6,8 +6,8 @@ import pytest
 from moray.cli.main import build_parser
 from moray.cli.server_flags import settings_from
 from moray_coordinator.model import load_served_model
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
 from tests.api.formats import write_thinker
 from tests.end_to_end.live_server import LiveServer
 from tests.support.checkpoints import write_checkpoint

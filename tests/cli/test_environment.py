@@ -6,7 +6,7 @@ import pytest
 
 from moray.cli.environment import load_environment
 from moray_coordinator.settings import load_settings
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from tests.cli.running import run_moray
 
 SAVED = {

@@ -9,9 +9,9 @@ from moray.cli import plan
 from moray.cli.main import build_parser
 from moray.cli.server_flags import settings_from
 from moray_coordinator.settings import load_settings
-from moray_worker.errors import StartupError
-from moray_worker.execution import memory
+from moray_worker.contract.errors import StartupError
 from moray_worker.execution.engine import Engine
+from moray_worker.startup import memory
 from tests.cli.running import run_moray
 from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint
 from tests.support.gguf_files import q4_k_m, write_gguf, write_source

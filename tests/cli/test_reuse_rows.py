@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from moray_worker.contract.request import Output, Samples
 from moray_worker.scheduling.pools import CacheSizes, Limits
-from moray_worker.scheduling.request import Output, Samples
 from moray_worker.scheduling.scheduler import Scheduler
 from moray_worker.service.messages import request_from, update_from
 from tests.cli.running import run_moray

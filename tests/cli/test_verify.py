@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from moray.cli.verify import verify
 from moray_kernels import KernelOptions, ReferenceOperations
-from moray_worker.settings import EngineSettings
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.verification.text import MOST_TOKENS, TEXT
 from tests.cli.running import run_moray
 from tests.support import faults

@@ -1,6 +1,6 @@
 import pytest
 
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from tests.coordinator.harness import SMOLLM2, Harness
 from tests.support.checkpoints import write_checkpoint
 

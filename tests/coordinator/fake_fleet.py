@@ -7,15 +7,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import moray
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access
-from moray_coordinator.frontends.grpc_server import serve_grpc
-from moray_coordinator.frontends.http_server import serve_http
+from moray_coordinator.frontends.grpc.server import serve_grpc
+from moray_coordinator.frontends.http.server import serve_http
 from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet, RankPlace
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.settings import ServerSettings
 from moray_protos import replica_pb2 as pb
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
 from tests.coordinator.fake_replica import FakeReplica, serve_replica
 from tests.coordinator.harness import run
 from tests.waiting import wait_until

@@ -12,15 +12,15 @@ import grpc
 import uvloop
 
 from moray_coordinator.coordinator import Coordinator
-from moray_coordinator.frontends.grpc_server import serve_grpc
+from moray_coordinator.frontends.grpc.server import serve_grpc
 from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.replicas.watchdog import Watchdog
 from moray_protos import replica_pb2 as pb
 from moray_protos.replica_pb2_grpc import add_ReplicaServicer_to_server
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.logs import configure_logging
+from moray_worker.contract.logs import configure_logging
+from moray_worker.describe.metadata import open_checkpoint
 
 FAILING_SEED = 666  # A request with this seed fails after two tokens.
 

@@ -10,7 +10,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moray
-from moray_coordinator.frontends.http_server import serve_http
+from moray_coordinator.frontends.http.server import serve_http
 from tests.coordinator.fake_replica import FakeReplica, serve_coordinator, serve_replica
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ import structlog
 import moray
 from moray_coordinator.frontends.access import Access
 from moray_coordinator.settings import ServerSettings, load_settings
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from tests.cli.running import run_moray
 from tests.coordinator.fake_fleet import FakeFleet
 from tests.coordinator.harness import health_of

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.model import load_served_model
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
 from tests.support.checkpoints import write_tensors
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.texts import AWKWARD_TEXTS

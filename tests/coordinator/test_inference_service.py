@@ -187,7 +187,7 @@ def test_reflection_describes_the_service(server):
 
 
 def test_log_lines_about_a_request_carry_its_id_and_not_its_prompt(server, capsys):
-    from moray_worker.logs import configure_logging
+    from moray_worker.contract.logs import configure_logging
 
     configure_logging("debug", readable=False)
     try:

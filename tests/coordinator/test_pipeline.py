@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from moray_coordinator.text.pipeline import OutputPipeline
+from moray_coordinator.generation.pipeline import OutputPipeline
 
 BYTES = [bytes([value]) for value in range(256)]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from moray_coordinator.settings import ServerSettings, flag_of, load_settings
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):

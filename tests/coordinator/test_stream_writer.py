@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 import pytest
 
 from moray_coordinator.errors import GenerationFailed
-from moray_coordinator.frontends.stream_writer import StreamWriter
+from moray_coordinator.frontends.grpc.stream_writer import StreamWriter
+from moray_coordinator.generation.pipeline import OutputPipeline
+from moray_coordinator.generation.replies import Replies
+from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.replicas.pool import ReplicaPool
-from moray_coordinator.replies import Replies
-from moray_coordinator.reply import Reply
-from moray_coordinator.requests import ValidRequest
-from moray_coordinator.text.pipeline import OutputPipeline
 
 REQUEST = ValidRequest("id", [1], 99, 1.0, 0, 1.0, 0.0, 0, (), frozenset(), None)
 

@@ -7,7 +7,7 @@ import tokenizers
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.template import ChatTemplate, load_chat_template
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 import moray
-from moray_coordinator.frontends.grpc_server import MAX_REQUEST_BYTES
+from moray_coordinator.frontends.grpc.server import MAX_REQUEST_BYTES
 from moray_protos import inference_pb2 as pb
 from moray_protos.inference_pb2_grpc import InferenceStub
 from tests.coordinator.fake_replica import FakeReplica

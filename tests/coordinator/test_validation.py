@@ -5,10 +5,10 @@ import math
 import pytest
 
 from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.generation.request import Chat, Request
 from moray_coordinator.model import load_served_model
-from moray_coordinator.requests import Chat, Request
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
 
 VOCAB_SIZE = 323
 MAX_MODEL_LEN = 100

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import moray
-from moray_coordinator.frontends.http_server import serve_http
-from moray_worker.settings import EngineSettings
+from moray_coordinator.frontends.http.server import serve_http
+from moray_worker.contract.settings import EngineSettings
 from tests.coordinator.fake_replica import serve_coordinator
 from tests.coordinator.harness import run
 from tests.support.checkpoints import FAMILIES, write_checkpoint

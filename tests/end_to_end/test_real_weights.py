@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import moray
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from tests.coordinator.harness import SMOLLM2
 from tests.end_to_end.live_server import LiveServer
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from moray_worker.contract.request import Adjustments, Request, Sampling
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
-from moray_worker.scheduling.request import Adjustments, Request, Sampling
-from moray_worker.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
 from tests.worker.execution import adjusting

@@ -9,14 +9,14 @@ import torch
 
 from moray.cli.verify import verify
 from moray_kernels import KernelOptions, create_operations
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import Group
-from moray_worker.execution import start
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.memory import card_bytes_of
-from moray_worker.execution.memory_plan import plan_memory
-from moray_worker.models.loading import load_model
-from moray_worker.settings import EngineSettings
+from moray_worker.layers.collectives import Group
+from moray_worker.startup import start
+from moray_worker.startup.loading import load_model
+from moray_worker.startup.memory import card_bytes_of
+from moray_worker.startup.memory_plan import plan_memory
 from tests.support import faults
 from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, real_config, write_checkpoint
 from tests.support.fp8 import quantize_fp8

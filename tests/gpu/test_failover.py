@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from moray_worker.collectives import Group
+from moray_worker.layers.collectives import Group
 from tests.end_to_end.live_server import LiveServer
 from tests.end_to_end.watching import Stream, status_of
 from tests.support.checkpoints import write_checkpoint

@@ -10,13 +10,13 @@ import torch
 
 from moray_kernels import KernelOptions, ReferenceOperations
 from moray_kernels.cuda.operations import CudaOperations
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import Group
+from moray_worker.contract.request import Request
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.execution.engine import Engine
-from moray_worker.models.loading import load_model
-from moray_worker.models.model import Model
-from moray_worker.scheduling.request import Request
-from moray_worker.settings import EngineSettings
+from moray_worker.layers.collectives import Group
+from moray_worker.layers.model import Model
+from moray_worker.startup.loading import load_model
 from tests.kernels.inputs import CPU, GPU
 from tests.support.checkpoints import REAL_CONFIGS, VARIANTS, real_config, write_checkpoint
 from tests.support.fp4 import quantize_llama

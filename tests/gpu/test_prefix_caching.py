@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from moray_worker.contract.request import Request, Sampling
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.execution.cache_moves import Snapshots
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.snapshots import Snapshots
-from moray_worker.scheduling.request import Request, Sampling
-from moray_worker.settings import EngineSettings
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.worker.execution.driving import forced_logits, generate, random_prompt
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moray_worker.collectives import Group
+from moray_worker.contract.request import Request, Sampling
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
-from moray_worker.scheduling.request import Request, Sampling
-from moray_worker.settings import EngineSettings
+from moray_worker.layers.collectives import Group
 from tests.end_to_end.live_server import LiveServer
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.ranks import load_on_cpu, sequence_logits

@@ -15,7 +15,7 @@ from moray.bench.kernels.run import choose_parts, run, run_parts
 from moray.bench.kernels.targets import TARGETS, summarize
 from moray.cli.main import build_parser
 from moray_kernels import MambaShape, ReferenceOperations, WeightFormat
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from tests.kernels.inputs import CPU
 
 H200 = floors.Ceilings(4.37e12, 782e12)

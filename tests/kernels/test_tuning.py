@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from moray_kernels.cuda.tuning import Tuner, bucket, coarse_bucket
-from moray_worker.logs import configure_logging
+from moray_worker.contract.logs import configure_logging
 
 TIMES = {"slow": 9.0, "fast": 4.5}
 

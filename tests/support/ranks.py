@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from moray_kernels import PAGE_TOKENS, Batch, KernelOptions, ReferenceOperations
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import join_group
-from moray_worker.models.loading import load_model
+from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.layers.collectives import join_group
+from moray_worker.startup.loading import load_model
 
 CPU = torch.device("cpu")
 

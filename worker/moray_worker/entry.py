@@ -20,10 +20,10 @@ from contextlib import contextmanager, suppress
 
 import structlog
 
-from moray_worker.errors import StartupError
-from moray_worker.logs import configure_logging
-from moray_worker.settings import EngineSettings
-from moray_worker.status import RankStatus, Rendezvous, Reporter
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.logs import configure_logging
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.contract.status import RankStatus, Rendezvous, Reporter
 
 __all__ = ["Rank", "RankStatus", "Rendezvous"]
 

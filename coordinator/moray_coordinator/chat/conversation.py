@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.generation.request import Chat, NamedTool
 from moray_coordinator.json_values import checked_json, parse_json
-from moray_coordinator.requests import Chat, NamedTool
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024

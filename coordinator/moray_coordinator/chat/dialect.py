@@ -10,7 +10,7 @@ from moray_coordinator.chat.parser import Parser
 from moray_coordinator.chat.tagged_calls import spell_out_tools
 from moray_coordinator.text.template import ChatTemplate
 from moray_coordinator.text.tokenizer import Tokenizer
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.parser import Parser
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.grammar import GrammarBuilder
-from moray_coordinator.requests import Chunk, ToolCall
+from moray_coordinator.generation.grammar import GrammarBuilder
+from moray_coordinator.generation.request import Chunk, ToolCall
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, RETURN, CALL = "<|end|>", "<|return|>", "<|call|>"

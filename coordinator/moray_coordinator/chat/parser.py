@@ -4,7 +4,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from moray_coordinator.requests import Chunk, ToolCall
+from moray_coordinator.generation.request import Chunk, ToolCall
 
 
 class Parser(ABC):

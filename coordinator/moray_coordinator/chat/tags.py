@@ -11,8 +11,8 @@ from typing import Any
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.parser import Parser
 from moray_coordinator.chat.tagged_calls import read_call
-from moray_coordinator.grammar import GrammarBuilder
-from moray_coordinator.requests import Chunk
+from moray_coordinator.generation.grammar import GrammarBuilder
+from moray_coordinator.generation.request import Chunk
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 

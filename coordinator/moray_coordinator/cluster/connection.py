@@ -18,7 +18,7 @@ import structlog
 
 from moray_coordinator.cluster import quiet_ray
 from moray_coordinator.cluster.head import split_address, wait_for_head
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 

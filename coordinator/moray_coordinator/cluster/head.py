@@ -7,7 +7,7 @@ import time
 
 import structlog
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 

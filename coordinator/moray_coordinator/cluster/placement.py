@@ -16,8 +16,8 @@ from moray_coordinator.cluster import janitor
 from moray_coordinator.cluster.reservation import Reservation
 from moray_coordinator.replicas.fleet import RankPlace, Replica
 from moray_coordinator.settings import ServerSettings
+from moray_worker.contract.errors import StartupError
 from moray_worker.entry import RankStatus
-from moray_worker.errors import StartupError
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from moray_coordinator.frontends.openai.wire import error_object, json_response
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 

@@ -9,8 +9,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.replicas.link import ReplicaLink
-from moray_coordinator.requests import ValidRequest
 
 _BLOCK_TOKENS = 64
 _MOST_BLOCKS = 2**18

@@ -15,7 +15,7 @@ from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.replicas.watchdog import Watchdog
 from moray_coordinator.settings import ServerSettings
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Callable
 
 from moray_coordinator.errors import RequestError
+from moray_coordinator.generation.request import FinishReason, TokenLogprobs, ValidRequest
 from moray_coordinator.replicas.pacer import Pacer
-from moray_coordinator.requests import FinishReason, TokenLogprobs, ValidRequest
 
 _ids = itertools.count(1)
 

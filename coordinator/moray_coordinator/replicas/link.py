@@ -7,14 +7,14 @@ from contextlib import suppress
 import grpc
 
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestError
+from moray_coordinator.generation.request import FinishReason, TokenLogprobs, ValidRequest
 from moray_coordinator.keyed_channel import KeyedChannel
 from moray_coordinator.metrics import TOKEN_BOUNDS, Histogram
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.watchdog import Watchdog
-from moray_coordinator.requests import FinishReason, TokenLogprobs, ValidRequest
 from moray_protos import replica_pb2 as pb
 from moray_protos.replica_pb2_grpc import ReplicaStub
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20), ("grpc.enable_http_proxy", 0)]
 _CONNECT_SECONDS = 60

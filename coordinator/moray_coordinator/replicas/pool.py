@@ -7,12 +7,12 @@ from collections.abc import Callable
 import structlog
 
 from moray_coordinator.errors import GenerationFailed, Overloaded, Unavailable
+from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.replicas.affinity import PrefixAffinity
 from moray_coordinator.replicas.blame import Blame
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pacer import Pacer
-from moray_coordinator.requests import ValidRequest
 from moray_protos.replica_pb2 import ReplicaInfo, Tokenizer
 
 log = structlog.get_logger()

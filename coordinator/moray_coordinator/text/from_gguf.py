@@ -4,9 +4,9 @@ import jinja2
 
 from moray_coordinator.text.template import ChatTemplate
 from moray_coordinator.text.tokenizer import Tokenizer
-from moray_worker.checkpoint.gguf.files import Gguf
-from moray_worker.checkpoint.gguf.tokenizer import named_tokens, tokenizer_definition
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.gguf.files import Gguf
+from moray_worker.describe.gguf.tokenizer import named_tokens, tokenizer_definition
 
 
 def load_gguf_text(

@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.tokenizer import Tokenizer
-from moray_worker.checkpoint.config import read_json
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.config import read_json
 
 # While the template runs, a special token spelled in a message is hidden as hex between two of these.
 # No client can guess it, and it passes unchanged through filters such as tojson and trim.

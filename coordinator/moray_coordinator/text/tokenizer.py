@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 
 class Tokenizer:

@@ -17,7 +17,7 @@ from moray.bench.kernels.report import Report
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import MAMBA_SHAPES
 from moray_kernels import KernelError
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 
 class Part(NamedTuple):

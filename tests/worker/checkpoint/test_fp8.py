@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from moray_kernels import KernelOptions, ReferenceOperations
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
-from moray_worker.models.loading import load_model
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.layers.collectives import Group
+from moray_worker.startup.loading import load_model
 from tests.support.checkpoints import write_checkpoint, write_tensors
 from tests.support.fp4 import read_tensors
 from tests.support.fp8 import quantize_fp8

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from moray_kernels import WeightFormat
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.shards import MixerShard
-from moray_worker.models.loading import plan_ranks
+from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.support.gguf_files import dequantized_copy, q4_k_m, write_gguf, write_source
 from tests.support.oracle import Oracle

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from moray_kernels import KernelOptions
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
-from moray_worker.models.loading import open_weights
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.startup.loading import open_weights
 from tests.support.gguf_files import write_gguf, write_source
 
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from moray_worker.checkpoint.gguf.hub import choose_file
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.gguf.hub import choose_file
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.ranks import logprobs_on_ranks
@@ -17,8 +17,8 @@ from tests.worker.checkpoint.fake_hub import FakeHub
 
 OPEN_EACH = """
 import json, sys
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.contract.errors import StartupError
 results = []
 for model in sys.argv[2:]:
     try:

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from moray_worker.checkpoint.metadata import inspect_checkpoint, open_checkpoint
-from moray_worker.errors import StartupError
-from moray_worker.models.loading import plan_ranks
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import inspect_checkpoint, open_checkpoint
+from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, write_checkpoint
 from tests.support.tokenizer import END_OF_TURN_ID, EOS_ID
 
@@ -18,7 +18,7 @@ def change_config(folder, **fields):
 
 
 def test_opening_a_checkpoint_loads_no_torch(tmp_path):
-    code = "import sys, moray_worker.checkpoint.metadata as m; m.open_checkpoint(sys.argv[1]); "
+    code = "import sys, moray_worker.describe.metadata as m; m.open_checkpoint(sys.argv[1]); "
     code += "sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, write_checkpoint(tmp_path, "llama")], check=True)
 

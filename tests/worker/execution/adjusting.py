@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moray_worker.contract.request import Adjustments, Request, Sampling
 from moray_worker.execution.grammars import Grammars
-from moray_worker.scheduling.request import Adjustments, Request, Sampling
 from tests.worker.execution.driving import generate, random_prompt
 
 STOPS = (2, 4)

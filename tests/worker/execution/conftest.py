@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
-from moray_worker.settings import EngineSettings
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
 

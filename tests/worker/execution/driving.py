@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
+from moray_worker.contract.request import Request, Sampling
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
-from moray_worker.scheduling.request import Request, Sampling
 
 
 @dataclass

@@ -6,16 +6,16 @@ import torch
 
 from moray_kernels import PAGE_TOKENS
 from moray_kernels.cuda.tuning import LONGEST_TIMED, bucket, coarse_bucket
-from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.request import Reason, Request, Sampling
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.graphs import graph_rows_up_to
 from moray_worker.execution.timing import TimingError, time_decode
-from moray_worker.execution.warm_up import warm_up
+from moray_worker.layers.collectives import Group
 from moray_worker.scheduling import pools
 from moray_worker.scheduling.plan import PlanBuilder, Row
-from moray_worker.scheduling.request import Reason, Request, Sampling
-from moray_worker.settings import EngineSettings
+from moray_worker.startup.graphs import graph_rows_up_to
+from moray_worker.startup.warm_up import warm_up
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.worker.execution.driving import (
     assert_greedy_like,
@@ -161,7 +161,7 @@ def test_a_start_that_cannot_work_says_why(hybrid, flags, cause):
 
 
 def test_weights_that_cannot_fit_are_refused_before_loading(monkeypatch):
-    monkeypatch.setattr("moray_worker.execution.memory._available_host_bytes", lambda: 8 * 2**30)
+    monkeypatch.setattr("moray_worker.startup.memory._available_host_bytes", lambda: 8 * 2**30)
     settings = EngineSettings(model=str(REAL_CONFIGS / "gpt-oss-20b"), load_format="dummy", device="cpu")
     with pytest.raises(StartupError, match=r"weights need .* 8\.0 GiB of host memory"):
         Engine.start(settings)

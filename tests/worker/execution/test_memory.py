@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from moray_worker.execution.memory import _available_container_bytes
+from moray_worker.startup.memory import _available_container_bytes
 
 
 @pytest.mark.parametrize(("limit", "room"), [("9000", 6500), ("2000", 0), ("max", sys.maxsize)])

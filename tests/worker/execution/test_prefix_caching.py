@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.contract.request import Request, Sampling
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.timing import time_decode
-from moray_worker.scheduling.request import Request, Sampling
 from tests.worker.execution.driving import assert_greedy_like, generate, random_prompt, with_limits
 
 
@@ -125,6 +125,6 @@ def test_either_flag_turns_it_off(hybrid, flags):
 
 
 def test_more_host_memory_than_there_is_is_refused(hybrid, monkeypatch):
-    monkeypatch.setattr("moray_worker.execution.memory._available_host_bytes", lambda: 8 * 2**30)
+    monkeypatch.setattr("moray_worker.startup.memory._available_host_bytes", lambda: 8 * 2**30)
     with pytest.raises(StartupError, match=r"--cpu-cache-size .* 8\.0 GiB"):
         Engine.start(hybrid.settings.model_copy(update={"cpu_cache_size": 9}))

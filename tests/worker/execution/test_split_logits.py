@@ -6,10 +6,10 @@ from queue import SimpleQueue
 import pytest
 import torch
 
+from moray_worker.contract.request import Adjustments, Reason, Request, Sampling
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.start import start_runner
-from moray_worker.scheduling.request import Adjustments, Reason, Request, Sampling
-from moray_worker.settings import EngineSettings
+from moray_worker.startup.start import start_runner
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ranks import on_ranks
 from tests.worker.execution.driving import generate, random_prompt

@@ -4,8 +4,8 @@ import threading
 import pytest
 import torch
 
-from moray_worker.collectives import join_group
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.layers.collectives import join_group
 from tests.support.ranks import CPU, on_ranks
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from moray_kernels import AttentionShape, Experts, KernelOptions, Matrix, Routing
-from moray_worker.collectives import Group
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.costs import cache_cost, experts_cost
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ranks import load_on_cpu

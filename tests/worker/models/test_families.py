@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from tests.support.checkpoints import FAMILIES, VARIANTS, write_checkpoint, write_tensors
 from tests.support.fp4 import declare_quantization, quantize_llama, quantize_nvfp4, read_tensors
 from tests.support.oracle import Oracle

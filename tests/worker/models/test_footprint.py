@@ -8,11 +8,11 @@ from moray_kernels.cuda import packing
 from moray_worker.checkpoint.dummy import DummySource
 from moray_worker.checkpoint.encodings import encoding_of
 from moray_worker.checkpoint.formats import Cut
-from moray_worker.checkpoint.gguf.header import TENSOR_TYPES
-from moray_worker.checkpoint.loader import Loader
-from moray_worker.checkpoint.quantization import Fp8Tiles
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.describe.gguf.header import TENSOR_TYPES
+from moray_worker.describe.quantization import Fp8Tiles
+from moray_worker.describe.spec import Linear
 from moray_worker.layers.footprint import held_bytes
-from moray_worker.layers.spec import Linear
 from tests.support.ranks import CPU
 
 GGUF_TYPES = [name for name, kind in TENSOR_TYPES.items() if kind.block_values > 1]

@@ -8,8 +8,8 @@ import torch
 from structlog.testing import capture_logs
 
 from moray_kernels import Batch
-from moray_worker.collectives import Group
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.layers.collectives import Group
 from tests.support.checkpoints import FAMILIES, real_config, write_checkpoint, write_tensors
 from tests.support.fp4 import declare_quantization, read_tensors
 from tests.support.oracle import Oracle

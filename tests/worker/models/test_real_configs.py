@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from moray_kernels import KernelOptions
-from moray_worker.checkpoint.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.layers.rope import build_rope
 from moray_worker.layers.shards import MixerShard, MoeShard
-from moray_worker.models.loading import plan_ranks
+from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import REAL_CONFIGS
 
 NEMOTRON = "nemotron-3-nano-30b-a3b-nvfp4"

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from moray_kernels import KernelOptions
-from moray_worker.checkpoint.metadata import open_checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.layers import ranges
-from moray_worker.models.loading import plan_ranks
+from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import write_checkpoint, write_tensors
 from tests.support.fp4 import read_tensors
 from tests.support.ranks import load_on_cpu, on_ranks

@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
+from moray_worker.contract.request import Reason, Samples
 from moray_worker.scheduling.moves import HOST_BLOCK_BYTES, MoveKind, decode_moves
 from moray_worker.scheduling.plan import LAST_SAMPLED, PREFILL_WORDS, SAMPLING_WORDS, Plan, max_plan_words
 from moray_worker.scheduling.pools import PAGE_TOKENS
-from moray_worker.scheduling.request import Reason, Samples
 
 VOCAB = 50
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from moray_worker.contract.request import Request, Samples, Sampling
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.scheduling.moves import MoveKind
 from moray_worker.scheduling.pools import CacheSizes, Limits
-from moray_worker.scheduling.request import Request, Samples, Sampling
 from moray_worker.scheduling.scheduler import Scheduler
 from moray_worker.scheduling.sizing import GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
-from moray_worker.settings import EngineSettings
 from tests.worker.scheduling.simulator import VOCAB, expected_output
 from tests.worker.scheduling.test_scheduler import Loop
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
+from moray_worker.contract.request import Reason, Request, Samples, Sampling
 from moray_worker.scheduling.pools import Limits
-from moray_worker.scheduling.request import Reason, Request, Samples, Sampling
 from moray_worker.scheduling.scheduler import Scheduler
 from tests.worker.scheduling.simulator import VOCAB, Device, expected_output
 

@@ -13,7 +13,7 @@ import pytest
 from moray_coordinator.keyed_channel import KeyedChannel
 from moray_protos.replica_pb2 import Ending, InfoRequest, TimeDecodeRequest
 from moray_protos.replica_pb2_grpc import ReplicaStub
-from moray_worker.settings import EngineSettings
+from moray_worker.contract.settings import EngineSettings
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
 from tests.worker.execution.driving import Reply, assert_greedy_like, greedy_requests
@@ -182,7 +182,8 @@ def test_a_dead_rank_ends_the_stream_within_10_seconds(hosts, settings, busy):
 
 def test_a_rank_dies_with_its_parent():
     rank = (
-        "import time; from moray_worker.entry import Rank; from moray_worker.settings import EngineSettings;"
+        "import time; from moray_worker.entry import Rank;"
+        "from moray_worker.contract.settings import EngineSettings;"
         "print(Rank(EngineSettings(model='m'), 0).pid(), flush=True); time.sleep(120)"
     )
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {rank!r}])"

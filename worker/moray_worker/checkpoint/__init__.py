@@ -1,1 +1,1 @@
-"""Finding checkpoints and reading their files. Importing this package loads no torch."""
+"""Reads tensors: where they are stored, and how they are encoded."""

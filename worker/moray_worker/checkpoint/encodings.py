@@ -9,9 +9,9 @@ from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
 from moray_worker.checkpoint.formats import Cut, Encoding, Storage
-from moray_worker.checkpoint.gguf.blocks import GgufBlocks
-from moray_worker.checkpoint.quantization import Fp8Tiles, Scheme
+from moray_worker.checkpoint.gguf_blocks import GgufBlocks
 from moray_worker.checkpoint.source import Normal, Read
+from moray_worker.describe.quantization import Fp8Tiles, Scheme
 
 _ANY_CODES = range(256)
 _RANDOM_CODE_RMS = 2.93

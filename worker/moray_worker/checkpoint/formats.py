@@ -11,8 +11,8 @@ from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
 from moray_worker.checkpoint.source import Dummy, Normal, Read
-from moray_worker.errors import StartupError
-from moray_worker.layers.spec import EXPERT, Linear
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.spec import EXPERT, Linear
 
 
 class Storage(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moray_kernels import Weights
 from moray_worker.checkpoint.formats import Cut, Storage
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 _Way = Literal["rows", "interleaved", "columns", "experts"]
 

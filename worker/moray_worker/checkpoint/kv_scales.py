@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from moray_worker.checkpoint.source import Normal, Read, Source
-from moray_worker.errors import StartupError
-from moray_worker.layers.spec import AttentionSpec, Linear, MixerSpec, ModelSpec
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.spec import AttentionSpec, Linear, MixerSpec, ModelSpec
 
 
 def kv_scale_reads(spec: ModelSpec, source: Source) -> list[Read]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moray_worker.checkpoint.mapping import map_safetensors
 from moray_worker.checkpoint.source import Read, Source, refuse_tensors, without_ones
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.mapping import map_safetensors
 
 IGNORED_SUFFIXES = (
     ".input_scale",  # For quantised activations; Moray's are wider.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Runs plans on a device: buffers, graphs, sampling and memory."""
+"""Runs one step on a device."""

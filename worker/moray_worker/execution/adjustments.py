@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray_worker.scheduling.request import Adjustments
+from moray_worker.contract.request import Adjustments
 from moray_worker.scheduling.scheduler import Step
 from moray_worker.scheduling.sequence import SequenceState
 

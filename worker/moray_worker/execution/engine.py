@@ -5,14 +5,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from moray_kernels import Operations
+from moray_worker.contract.request import Output
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.adjustments import LogitAdjuster
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
-from moray_worker.execution.start import start_runner
 from moray_worker.scheduling.plan import Plan
-from moray_worker.scheduling.request import Output
 from moray_worker.scheduling.scheduler import Scheduler, Step
-from moray_worker.settings import EngineSettings
+from moray_worker.startup.start import start_runner
 
 LogitProcessor = Callable[[Step, Tensor], None]
 """Changes a step's logits in place before the draw. Row `i` belongs to `step.sampling[i]`, whose tokens

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from moray_worker.scheduling.moves import HOST_BLOCK_BYTES
 
 _BYTES_AT_ONCE = 64 * 2**20  # Bounds the device memory that entries are gathered in.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from moray_worker.models.model import Model
-from moray_worker.scheduling.request import Logprobs
+from moray_worker.contract.request import Logprobs
+from moray_worker.layers.model import Model
 
 BLOCK_ROWS = 64
 

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from moray_kernels import Batch, Operations, PrefillRow
-from moray_worker.collectives import Group
+from moray_worker.execution.cache_moves import Snapshots
 from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.execution.sampler import Sampler, logprobs_of
-from moray_worker.execution.snapshots import Snapshots
 from moray_worker.execution.split_logits import SplitLogits
 from moray_worker.execution.staging import Staging
 from moray_worker.execution.synthetic import fill_with_noise
-from moray_worker.models.model import Caches, Model
+from moray_worker.layers.collectives import Group
+from moray_worker.layers.model import Caches, Model
 from moray_worker.scheduling.plan import PREFILL_WORDS, Plan, max_plan_words
 from moray_worker.scheduling.pools import Limits, pages_for
 

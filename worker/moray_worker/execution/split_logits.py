@@ -7,8 +7,8 @@ plan names the rows that need more than that. Their logits are gathered, and ran
 import torch
 from torch import Tensor
 
-from moray_worker.collectives import Group
 from moray_worker.execution.sampler import Sampler
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.vocabulary import Vocabulary
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from moray_worker.contract.request import Logprobs, Samples
+from moray_worker.contract.settings import MAX_TOP_LOGPROBS
 from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.scheduling.plan import Plan, max_plan_words
 from moray_worker.scheduling.pools import Limits
-from moray_worker.scheduling.request import Logprobs, Samples
-from moray_worker.settings import MAX_TOP_LOGPROBS
 
 
 class Staging:

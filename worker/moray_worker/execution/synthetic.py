@@ -2,7 +2,7 @@
 
 import torch
 
-from moray_worker.models.model import Caches
+from moray_worker.layers.model import Caches
 
 _DISTINCT_ENTRIES = 7
 

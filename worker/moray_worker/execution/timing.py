@@ -4,9 +4,9 @@ import random
 import time
 
 from moray_kernels.cuda import profiling
+from moray_worker.contract.request import Reason, Request
 from moray_worker.execution.engine import Engine
 from moray_worker.scheduling.pools import PAGE_TOKENS, pages_for
-from moray_worker.scheduling.request import Reason, Request
 
 _UNTIMED_STEPS = 4
 _PROFILED_STEPS = 8  # One write cycle of the deferred SSU.

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moray_kernels import Attention, Batch, Cache
-from moray_worker.checkpoint.loader import Loader
+from moray_worker.checkpoint.reader import Loader
 from moray_worker.layers.rope import build_rope
 from moray_worker.layers.shards import AttentionShard
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from moray_kernels import Batch, Cache, CacheLayout
-from moray_worker.checkpoint.loader import Loader
-from moray_worker.collectives import Group
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.costs import Cost
 from moray_worker.layers.feed_forward import Mlp, Moe
 from moray_worker.layers.mixer import Mixer

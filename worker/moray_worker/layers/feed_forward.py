@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moray_kernels import Activation, Experts, Routing
-from moray_worker.checkpoint.loader import Loader
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.describe.spec import ActivationSpec
 from moray_worker.layers.costs import Cost, experts_cost, product_cost
 from moray_worker.layers.shards import MlpShard, MoeShard
-from moray_worker.layers.spec import ActivationSpec
 
 
 class Mlp:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from moray_kernels import Batch, Cache, Mamba
-from moray_worker.checkpoint.loader import Loader
-from moray_worker.collectives import Group
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.shards import MambaShard
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from moray_kernels import Batch, Cache
-from moray_worker.checkpoint.loader import Loader
-from moray_worker.collectives import Group
+from moray_worker.checkpoint.reader import Loader
 from moray_worker.layers.attention import AttentionBranch
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.costs import Cost, cache_cost, product_cost
 from moray_worker.layers.mamba import MambaBranch
 from moray_worker.layers.shards import MixerShard

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moray_kernels import Rope
-from moray_worker.layers.spec import DividedFrequencies, Llama3Scaling, RopeSpec, YarnScaling
+from moray_worker.describe.spec import DividedFrequencies, Llama3Scaling, RopeSpec, YarnScaling
 
 
 def build_rope(spec: RopeSpec, head_size: int, device: torch.device) -> Rope:

@@ -14,7 +14,17 @@ from moray_kernels import AttentionShape, MambaShape, WeightFormat
 from moray_worker.checkpoint.formats import Cut, Encoding
 from moray_worker.checkpoint.joins import Join
 from moray_worker.checkpoint.source import Normal, Read
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.spec import (
+    AttentionSpec,
+    BlockSpec,
+    Linear,
+    MambaSpec,
+    MixerSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+)
 from moray_worker.layers import ranges
 from moray_worker.layers.ranges import span
 from moray_worker.layers.shards import (
@@ -26,16 +36,6 @@ from moray_worker.layers.shards import (
     ModelShard,
     MoeShard,
     VocabularyShard,
-)
-from moray_worker.layers.spec import (
-    AttentionSpec,
-    BlockSpec,
-    Linear,
-    MambaSpec,
-    MixerSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
 )
 
 _ROW_ALIGNMENT = 8

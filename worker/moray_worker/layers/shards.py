@@ -8,10 +8,10 @@ import torch
 from moray_kernels import AttentionShape, KernelOptions, MambaShape
 from moray_worker.checkpoint.formats import Cut
 from moray_worker.checkpoint.joins import Join
-from moray_worker.checkpoint.loader import parts_in, reads_in
+from moray_worker.checkpoint.reader import parts_in, reads_in
 from moray_worker.checkpoint.source import Read
+from moray_worker.describe.spec import ActivationSpec, MambaSpec, ModelSpec, MoeSpec, RopeSpec
 from moray_worker.layers.footprint import held_bytes, table_bytes
-from moray_worker.layers.spec import ActivationSpec, MambaSpec, ModelSpec, MoeSpec, RopeSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from moray_worker.contract.request import Sampling
 from moray_worker.scheduling.moves import Move, encode_moves
 from moray_worker.scheduling.pools import Limits
-from moray_worker.scheduling.request import Sampling
 
 Words = NDArray[np.int32]
 T = TypeVar("T")

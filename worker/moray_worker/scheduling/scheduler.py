@@ -17,12 +17,12 @@ from itertools import islice, takewhile
 
 import structlog
 
+from moray_worker.contract.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
+from moray_worker.contract.settings import MAX_TOP_LOGPROBS
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
-from moray_worker.scheduling.prefix_cache import Hit, PrefixCache
-from moray_worker.scheduling.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
+from moray_worker.scheduling.prefix_cache.cache import Hit, PrefixCache
 from moray_worker.scheduling.sequence import SequenceState
-from moray_worker.settings import MAX_TOP_LOGPROBS
 
 log = structlog.get_logger()
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from moray_worker.scheduling.request import Request
+from moray_worker.contract.request import Request
 
 
 class SequenceState:

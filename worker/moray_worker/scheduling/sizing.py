@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from moray_worker.errors import StartupError, TooLittleMemory
+from moray_worker.contract.errors import StartupError, TooLittleMemory
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.scheduling.pools import PAGE_TOKENS, CacheSizes, Limits, pages_for
-from moray_worker.settings import EngineSettings
 
 _GIB = 2**30
 _SPARE_SLOTS_A_SEQUENCE = 4

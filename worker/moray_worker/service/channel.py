@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
 from moray_worker.scheduling.plan import Plan
 
 _NUMBER = struct.Struct("<Q")

@@ -6,10 +6,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from moray_protos import replica_pb2
+from moray_worker.contract.request import Ending, Output, Reason
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
 from moray_worker.execution.timing import TimingError, profile_decode, time_decode
-from moray_worker.scheduling.request import Ending, Output, Reason
 from moray_worker.service.messages import request_from
 
 Outbox = SimpleQueue[Output | None]

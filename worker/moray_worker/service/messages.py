@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from moray_protos import replica_pb2
+from moray_worker.contract.request import Adjustments, Output, Reason, Request, Sampling
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.pools import PAGE_TOKENS
-from moray_worker.scheduling.request import Adjustments, Output, Reason, Request, Sampling
 
 _REASONS = {
     Reason.STOP: replica_pb2.Ending.STOP,

@@ -8,17 +8,17 @@ import structlog
 import torch
 
 from moray_protos import replica_pb2
-from moray_worker.collectives import join_group
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.contract.status import Rendezvous, Reporter
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
-from moray_worker.execution.start import choose_device, start_runner
+from moray_worker.layers.collectives import join_group
 from moray_worker.service.channel import Followers, Leader, RankLost
 from moray_worker.service.loop import EngineLoop
 from moray_worker.service.messages import describe
 from moray_worker.service.server import ReplicaService, serve
-from moray_worker.settings import EngineSettings
-from moray_worker.status import Rendezvous, Reporter
+from moray_worker.startup.start import choose_device, start_runner
 
 log = structlog.get_logger()
 

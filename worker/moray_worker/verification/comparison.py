@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from moray_kernels import PAGE_TOKENS, Batch, KernelOptions, Operations, ReferenceOperations
-from moray_worker.checkpoint.loader import Loader
-from moray_worker.checkpoint.metadata import Checkpoint
-from moray_worker.collectives import Group
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.describe.metadata import Checkpoint
 from moray_worker.layers.block import Block
+from moray_worker.layers.collectives import Group
 from moray_worker.layers.shards import BlockShard, MixerShard, MoeShard
 from moray_worker.layers.vocabulary import Vocabulary
-from moray_worker.models.loading import open_weights
+from moray_worker.startup.loading import open_weights
 
 # Enough for the deferred state update to write twice.
 _DECODE_STEPS = 20

@@ -4,8 +4,8 @@ import random
 
 import tokenizers
 
-from moray_worker.checkpoint.metadata import Checkpoint
-from moray_worker.errors import StartupError
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import Checkpoint
 
 TEXT = (
     "The sea covers most of the surface of the Earth. Its water is salty, because rivers carry small amounts "

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from moray_coordinator.frontends.openai.fields import Streaming
 from moray_coordinator.frontends.openai.wire import COORDINATOR, DONE, json_response, stream_events, to_json
-from moray_coordinator.replies import Replies, Usage
-from moray_coordinator.requests import Chunk, ValidRequest
+from moray_coordinator.generation.replies import Replies, Usage
+from moray_coordinator.generation.request import Chunk, ValidRequest
 
 _INLINE_LOGPROBS = 256
 

@@ -11,7 +11,7 @@ from moray_coordinator.frontends.openai import fields
 from moray_coordinator.frontends.openai.choices import answer, ending
 from moray_coordinator.frontends.openai.logprobs import LogprobWriter
 from moray_coordinator.frontends.openai.wire import COORDINATOR, read_body, to_json
-from moray_coordinator.requests import Chunk, Request, TokenLogprobs, ValidRequest
+from moray_coordinator.generation.request import Chunk, Request, TokenLogprobs, ValidRequest
 
 MAX_CHOICES = 4096
 DEFAULT_MAX_TOKENS = 16

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moray_coordinator.requests import TokenLogprobs
+from moray_coordinator.generation.request import TokenLogprobs
 from moray_coordinator.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.

@@ -3,8 +3,8 @@
 import secrets
 from typing import Any
 
-from moray_coordinator.reply import Reply
-from moray_coordinator.requests import Chunk
+from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.request import Chunk
 
 Item = dict[str, Any]
 

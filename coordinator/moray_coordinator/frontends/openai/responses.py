@@ -18,9 +18,9 @@ from moray_coordinator.frontends.openai.wire import (
     stream_events,
     to_json,
 )
+from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.request import Request
 from moray_coordinator.metrics import Metrics
-from moray_coordinator.reply import Reply
-from moray_coordinator.requests import Request
 
 routes = web.RouteTableDef()
 

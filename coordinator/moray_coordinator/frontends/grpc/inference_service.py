@@ -1,0 +1,88 @@
+"""The `moray.v1.Inference` service."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc.aio import ServicerContext
+
+from moray_coordinator import __version__
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
+from moray_coordinator.frontends.grpc.inference_messages import prompt_from, request_from, response_from
+from moray_coordinator.frontends.grpc.stream_writer import StreamWriter
+from moray_protos import inference_pb2 as pb
+
+_STATUS_CODES = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    GenerationFailed: grpc.StatusCode.INTERNAL,
+}
+
+Handler = Callable[[Any, Any, ServicerContext], Awaitable[Any]]
+
+
+def errors_as_status(handler: Handler) -> Handler:
+    @functools.wraps(handler)
+    async def handle(service: Any, message: Any, context: ServicerContext) -> Any:
+        try:
+            return await handler(service, message, context)
+        except RequestError as error:
+            service._coordinator.metrics.count_failure(error)
+            await context.abort(_STATUS_CODES[type(error)], str(error))
+
+    return handle
+
+
+class InferenceService:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    @errors_as_status
+    async def Generate(self, message: pb.GenerateRequest, context: ServicerContext) -> pb.GenerateResponse:
+        request = await self._coordinator.validate(request_from(message))
+        with self._coordinator.replies_to(request) as replies:
+            first, *others = map(response_from, range(request.n), await replies.wholes(), replies.all)
+        first.more_replies.extend(others)
+        return first
+
+    @errors_as_status
+    async def GenerateStream(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
+        request = await self._coordinator.validate(request_from(message))
+        with self._coordinator.replies_to(request) as replies:
+            await StreamWriter(replies.all, response_from, context.write).run()
+
+    @errors_as_status
+    async def Tokenize(self, message: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
+        add_special_tokens = message.add_special_tokens or not message.HasField("add_special_tokens")
+        ids = await self._coordinator.tokenize(prompt_from(message), add_special_tokens)
+        return pb.TokenizeResponse(token_ids=ids)
+
+    @errors_as_status
+    async def Detokenize(
+        self, message: pb.DetokenizeRequest, context: ServicerContext
+    ) -> pb.DetokenizeResponse:
+        text = await self._coordinator.detokenize(message.token_ids, message.skip_special_tokens)
+        return pb.DetokenizeResponse(text=text)
+
+    @errors_as_status
+    async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: ServicerContext) -> pb.ModelInfo:
+        model, replica = self._coordinator.model, self._coordinator.pool.info
+        settled = ("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kv_cache_tokens", "weight_bytes")
+        return pb.ModelInfo(
+            model=model.name,
+            model_type=model.model_type,
+            vocab_size=model.validator.vocab_size,
+            max_model_len=replica.max_model_len,
+            max_num_seqs=replica.max_num_seqs,
+            eos_token_ids=model.validator.eos_token_ids,
+            has_tokenizer=model.tokenizer is not None,
+            has_chat_template=model.template is not None,
+            default_sampling=pb.Sampling(**model.validator.defaults),
+            tensor_parallel_size=len(replica.cards),
+            device=replica.cards[0],
+            engine={name: str(getattr(replica, name)) for name in settled} | dict(replica.kernels),
+            version=__version__,
+        )

@@ -1,0 +1,113 @@
+"""The HTTP server: its limits, its routes, and the one shape of its errors."""
+
+import logging
+import resource
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import structlog
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from moray_coordinator.coordinator import Coordinator
+from moray_coordinator.errors import RequestError
+from moray_coordinator.frontends.access import OPEN, Access
+from moray_coordinator.frontends.openai import chat, completions, responses, service
+from moray_coordinator.frontends.openai.wire import (
+    COORDINATOR,
+    MAX_BODY_BYTES,
+    describe_error,
+    error_object,
+    json_response,
+)
+from moray_worker.contract.errors import StartupError
+
+log = structlog.get_logger()
+
+# Benchmarks open thousands of connections at once. The system may lower this to its own limit.
+_BACKLOG = 2**14
+_MOST_OPEN_FILES = 2**20
+# Longer than any common proxy's, so that the proxy closes an idle connection first and loses no request.
+_KEEPALIVE_SECONDS = 3660
+
+
+@asynccontextmanager
+async def serve_http(
+    coordinator: Coordinator, host: str, port: int, access: Access = OPEN
+) -> AsyncIterator[str]:
+    """Yields the base URL."""
+    _raise_open_file_limit()
+    app = web.Application(
+        client_max_size=MAX_BODY_BYTES, middlewares=[*access.http_guards(), _errors_as_json]
+    )
+    app[COORDINATOR] = coordinator
+    for module in (completions, chat, responses, service):
+        app.add_routes(module.routes)
+    app.on_response_prepare.append(_echo_request_id)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=_server_log(),
+        handler_cancellation=True,  # A client that hangs up frees its request.
+        keepalive_timeout=_KEEPALIVE_SECONDS,
+        shutdown_timeout=1,
+    )
+    await runner.setup()
+    bare_host = host.strip("[]")
+    host = f"[{bare_host}]" if ":" in bare_host else host
+    try:
+        try:
+            tls = access.tls.for_http if access.tls else None
+            await web.TCPSite(runner, bare_host, port, backlog=_BACKLOG, ssl_context=tls).start()
+        except OSError as error:
+            cause = str(error.strerror or error).rpartition(": ")[2]
+            raise StartupError(f"cannot listen on {host}:{port}: {cause}; change --host or --port") from None
+        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        request.app[COORDINATOR].metrics.count_failure(error)
+        described = describe_error(error)
+    except web.HTTPRequestEntityTooLarge:
+        described = error_object(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+    except web.HTTPError as error:
+        described = error_object(error.status, f"{error.reason}: {request.method} {request.path:.200}")
+    except ConnectionError:
+        return web.Response(status=499)  # The client has gone, and will not see it.
+    except Exception:
+        log.exception("a call failed", path=request.path)
+        request.app[COORDINATOR].metrics.failures["other"] += 1
+        if request.writer.output_size:  # A stream has begun, so all that is left is to break it off.
+            raise
+        described = error_object(500, "the server failed; its log has the cause")
+    return json_response(described, described["error"]["code"])
+
+
+async def _echo_request_id(call: web.Request, response: web.StreamResponse) -> None:
+    given = call.headers.get("X-Request-Id", "")
+    if given and given.isascii() and given.isprintable():
+        response.headers["X-Request-Id"] = given
+
+
+def _server_log() -> logging.Logger:
+    logger = logging.getLogger(__name__)
+    # aiohttp's complaint about a malformed request quotes it, key and all. The client is told instead.
+    logger.filters = [
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    ]
+    return logger
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""From a client's request to its reply, whichever protocol carried them."""

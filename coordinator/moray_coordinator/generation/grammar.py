@@ -1,0 +1,87 @@
+"""Writes a request's constraint as one llguidance grammar, which spans the reply from its first token.
+
+A replica can therefore rebuild its state from the tokens alone, and need know nothing of reasoning.
+"""
+
+import json
+from typing import Any
+
+from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.generation.request import Constraint
+from moray_coordinator.json_values import checked_json
+
+MAX_CONSTRAINT_BYTES = 2**20
+
+# Given free white space, a model can fill the whole context with it.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class GrammarBuilder:
+    """Each method returns an expression in llguidance's Lark syntax."""
+
+    ANY_TEXT = "ANY_TEXT"
+
+    def __init__(self) -> None:
+        self._rules = [f"{self.ANY_TEXT}: /(?s:.*)/"]
+        self._parts: list[dict[str, Any]] = []
+
+    @staticmethod
+    def literal(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+    def rule(self, expression: str, shortest: bool = False) -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{'[lazy]' if shortest else ''}: {expression}")
+        return name
+
+    def arguments(self, tool: dict[str, Any]) -> str:
+        # Left open, the model invents arguments that the function does not take.
+        closed = {"additionalProperties": False} if "properties" in tool["parameters"] else {}
+        return self._json({"type": "object"} | closed | tool["parameters"])
+
+    def constraint(self, constraint: Constraint) -> str:
+        from llguidance import LLMatcher
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        kind, value, field = constraint
+        checked_json(field, value, MAX_CONSTRAINT_BYTES)
+        if kind == "json_schema":
+            if not isinstance(value, dict):
+                raise InvalidRequest(field, "must be a JSON schema")
+            return self._json(value)
+        if kind == "choice":
+            if not isinstance(value, list) or not value or not all(isinstance(each, str) for each in value):
+                raise InvalidRequest(field, "must be a list of one or more strings")
+            return self._part(lark_grammar="start: CHOICE\nCHOICE: " + " | ".join(map(self.literal, value)))
+        if not isinstance(value, str):
+            raise InvalidRequest(field, "must be text")
+        if kind == "regex":
+            return self._part(
+                lark_grammar=json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0]["lark_grammar"]
+            )
+        try:
+            return self._part(lark_grammar=any_to_lark(value))
+        except Exception as error:  # The converter raises nothing narrower.
+            raise InvalidRequest(field, f"cannot be used: {error!s:.300}") from None
+
+    def finish(self, field: str, expression: str) -> str:
+        """The grammar, once it is known to compile. That takes long enough to belong in a thread."""
+        from llguidance import LLMatcher
+
+        frame = {"lark_grammar": "\n".join([f"start: {expression}", *self._rules])}
+        grammar = json.dumps({"grammars": [frame, *self._parts]}, ensure_ascii=False)
+        try:
+            problem = LLMatcher.validate_grammar(grammar)
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            raise InvalidRequest(field, f"cannot be used: {' '.join(problem[:300].split())}")
+        return grammar
+
+    def _json(self, schema: dict[str, Any]) -> str:
+        return self._part(json_schema=schema | {"x-guidance": _JSON_STYLE})
+
+    def _part(self, **definition: Any) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"

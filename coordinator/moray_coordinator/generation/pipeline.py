@@ -1,0 +1,121 @@
+"""Turns a reply's tokens into text as they come. The result does not depend on how they are grouped."""
+
+import codecs
+from collections.abc import Sequence, Set
+
+from moray_coordinator.chat.parser import Parser
+from moray_coordinator.generation.request import Chunk, FinishReason
+
+
+class StopMatcher:
+    """Passes text on up to the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._keeps_stop = keeps_stop
+        self._initials = {stop[0] for stop in stops}
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        if self._initials.isdisjoint(text):
+            return text
+        # Read a character at a time, the stop that ends first is the one that is seen.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
+            self.matched = text[start:end]
+            return text[: end if self._keeps_stop else start]
+        longest = max(map(len, self._stops))
+        for start in range(max(0, len(text) - longest), len(text)):
+            if text[start] in self._initials and any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+class OutputPipeline:
+    """Bytes become characters, a parser sorts them, and stop strings then act on the answer alone."""
+
+    def __init__(
+        self,
+        token_bytes: Sequence[bytes] | None,
+        stops: Sequence[str],
+        stop_token_ids: Set[int],
+        *,
+        parser: Parser | None = None,
+        min_tokens: int = 0,
+        keeps_stop: bool = False,
+    ) -> None:
+        """Without `token_bytes` the reply has no text."""
+        self.reasoning_tokens = 0
+        self._token_bytes = token_bytes
+        self._stop_token_ids = stop_token_ids
+        self._parser = parser
+        self._markers = parser.markers if parser else {}
+        self._unusual_tokens = frozenset(stop_token_ids).union(self._markers)
+        self._goes_token_by_token = bool(stops or (parser and parser.spells_markers))
+        self._matcher = StopMatcher(stops, keeps_stop)
+        self._keeps_stop = keeps_stop
+        self._unstoppable_tokens = min_tokens
+        self._unfinished_character = b""
+
+    def feed(self, tokens: list[int], ending: FinishReason | None = None) -> Chunk:
+        """`ending` says that these are the last tokens. Tokens after a stop are dropped."""
+        chunk = Chunk(token_ids=tokens)
+        if self._goes_token_by_token or not self._unusual_tokens.isdisjoint(tokens):
+            self._feed_until_stop(chunk)
+        else:
+            self._read(tokens, chunk)
+        chunk.finish_reason = chunk.finish_reason or ending
+        if chunk.finish_reason:
+            self._end(chunk)
+        return chunk
+
+    def _feed_until_stop(self, chunk: Chunk) -> None:
+        answer = []
+        for count, token in enumerate(chunk.token_ids, start=1):
+            is_stop_token = token in self._stop_token_ids
+            if self._parser and token in self._markers:
+                self._read([], chunk, final=True)
+                self._parser.marker(self._markers[token], chunk)
+            elif not is_stop_token or self._keeps_stop:
+                self._read([token], chunk)
+            self._unstoppable_tokens -= 1
+            answer.append(self._matcher.feed(chunk.text) if self._unstoppable_tokens < 0 else chunk.text)
+            chunk.text = ""
+            if is_stop_token or self._matcher.matched or (self._parser and self._parser.finished):
+                chunk.token_ids = chunk.token_ids[:count]
+                chunk.finish_reason, chunk.stop_reason = "stop", token if is_stop_token else None
+                break
+        chunk.text = "".join(answer)
+
+    def _end(self, chunk: Chunk) -> None:
+        if not self._matcher.matched:
+            answer, chunk.text = chunk.text, ""
+            self._read([], chunk, final=True)
+            if self._parser:
+                self._parser.end(chunk)
+            chunk.text = answer + self._matcher.feed(chunk.text) + self._matcher.flush()
+        if self._matcher.matched:
+            chunk.finish_reason, chunk.stop_reason = "stop", self._matcher.matched
+        if chunk.finish_reason == "stop" and self._parser and self._parser.calls:
+            chunk.finish_reason = "tool_calls"
+
+    def _read(self, tokens: list[int], chunk: Chunk, final: bool = False) -> None:
+        if self._token_bytes is None:
+            return
+        data = self._unfinished_character + b"".join(map(self._token_bytes.__getitem__, tokens))
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._unfinished_character = data[used:]
+        if self._parser is None:
+            chunk.text += text
+            return
+        if self._parser.is_reasoning:
+            self.reasoning_tokens += len(tokens)
+        self._parser.text(text, chunk)

@@ -1,0 +1,1 @@
+"""What the coordinator and the ranks both speak of. Loads no torch."""

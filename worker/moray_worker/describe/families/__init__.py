@@ -1,0 +1,1 @@
+"""Each family turns its config into a description of the model."""

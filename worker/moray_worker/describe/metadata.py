@@ -1,0 +1,175 @@
+"""Find a model and read everything about it but its weights. Loads no torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.config import Config, read_json
+from moray_worker.describe.download import METADATA_FILES, download
+from moray_worker.describe.families.registry import describe
+from moray_worker.describe.gguf.files import Gguf, read_gguf
+from moray_worker.describe.gguf.hub import open_hub_gguf
+from moray_worker.describe.gguf.tokenizer import tokenizer_definition
+from moray_worker.describe.gguf.translation import config_of, generation_config_of
+from moray_worker.describe.mapping import map_safetensors
+from moray_worker.describe.quantization import Quantization, gguf_quantization, read_quantization
+from moray_worker.describe.spec import ModelSpec
+
+_INDEX_FILE = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+
+# Chat turns end with this token, which Falcon-H1's configs leave out and its sizes number differently.
+_END_OF_TURN = {"falcon_h1": "<|im_end|>"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: str
+    """What another process opens: a folder or GGUF file, or the Hub's name for a file that is still there."""
+    config: Config
+    spec: ModelSpec
+    quantization: Quantization
+    generation_config: dict[str, Any]
+    """generation_config.json as it stands; empty if there is none."""
+    model_type: str
+    vocab_size: int
+    max_positions: int
+    stop_token_ids: tuple[int, ...]
+    gguf: Gguf | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Of a model that is not GGUF."""
+        return Path(self.location)
+
+    def tokenizer_definition(self) -> str | None:
+        """The text of a tokenizer.json, if the model has a tokenizer."""
+        if self.gguf:
+            return tokenizer_definition(self.gguf.fields)
+        path = self.folder / "tokenizer.json"
+        try:
+            return path.read_text(encoding="utf-8-sig") if path.exists() else None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+
+    def under_flags(self, load_format: str, quantization: str | None) -> "Checkpoint":
+        """The model as --load-format and --quantization make it. They must not contradict the files."""
+        if load_format == ("safetensors" if self.gguf else "gguf"):
+            raise StartupError(f"--load-format {load_format} does not match {self.location}; leave it out")
+        chosen = self.quantization.under_flag(quantization, self.spec, dummy=load_format == "dummy")
+        return replace(self, quantization=chosen)
+
+
+def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
+    """Read a folder or a GGUF file, or a Hugging Face model after downloading what is needed of it.
+
+    With `weights=False` the weight files are neither fetched nor looked for; of GGUF, only headers are read.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_file():
+        # Not resolved: the parts of a split file lie beside the Hub cache's links, not beside its blobs.
+        return _from_gguf(read_gguf(str(folder.absolute())), str(folder.absolute()))
+    is_local = folder.is_dir()
+    if not is_local:
+        if isinstance(model, Path) or model.startswith(("/", ".", "~")):
+            raise StartupError(f"there is no {'file' if folder.suffix == '.gguf' else 'folder'} {model}")
+        if ":" in model:
+            gguf, file = open_hub_gguf(model, weights=weights)
+            return _from_gguf(gguf, str(file or model))
+        if folder.suffix == ".gguf":
+            raise StartupError(f"there is no file {model}; one on Hugging Face is named like OWNER/REPO:Q4_0")
+        folder = download(model, METADATA_FILES)
+    if not (folder / "config.json").exists():
+        advice = "name the file itself" if is_local else f"name one like {model}:Q4_0"
+        raise StartupError(f"{model}: config.json is missing; for a GGUF file, {advice}")
+    checkpoint = _read_folder(folder.absolute())
+    if weights:
+        if not is_local:
+            # A snapshot's folder is named for its commit, so the weights come from the same one.
+            download(str(model), _weight_file_names(folder), commit=folder.name)
+        for file in weight_files(folder):
+            map_safetensors(file, "numpy")
+    return checkpoint
+
+
+def inspect_checkpoint(model: str, load_format: str, quantization: str | None) -> Checkpoint:
+    """Refuse all that can be refused at once: weight files are checked if they are here, and not fetched."""
+    is_local = Path(model).expanduser().exists()
+    checkpoint = open_checkpoint(model, weights=is_local and load_format != "dummy")
+    return checkpoint.under_flags(load_format, quantization)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's safetensors files, all of which exist."""
+    paths = [folder / name for name in _weight_file_names(folder)]
+    for path in paths:
+        if path.is_file():
+            continue
+        if path.name == _SINGLE_FILE:
+            raise StartupError(
+                f"{folder} has neither {_SINGLE_FILE} nor {_INDEX_FILE}; Moray does not load .bin weights"
+            )
+        raise StartupError(f"{path} is missing, though {_INDEX_FILE} lists it")
+    return paths
+
+
+def _weight_file_names(folder: Path) -> tuple[str, ...]:
+    if not (folder / _INDEX_FILE).exists():
+        return (_SINGLE_FILE,)
+    names = list(Config(read_json(folder / _INDEX_FILE), _INDEX_FILE).section("weight_map").fields.values())
+    for name in names:
+        if not isinstance(name, str) or "/" in name or not name.endswith(".safetensors"):
+            raise StartupError(f"{_INDEX_FILE} lists {name!r}, which is not a safetensors file beside it")
+    return tuple(sorted(set(names)))
+
+
+def _read_folder(folder: Path) -> Checkpoint:
+    def optional(name: str) -> Config:
+        return Config(read_json(folder / name, required=False), name)
+
+    config = Config(read_json(folder / "config.json"))
+    spec = describe(config)
+    more_stop_ids = []
+    if end_of_turn := _END_OF_TURN.get(config.get("model_type")):
+        added = optional("tokenizer.json").get("added_tokens", [])
+        more_stop_ids = [token["id"] for token in added if token["content"] == end_of_turn]
+    quantization = read_quantization(config, optional("hf_quant_config.json"))
+    generation = optional("generation_config.json")
+    return _assemble(str(folder), config, spec, generation, quantization, more_stop_ids)
+
+
+def _from_gguf(gguf: Gguf, location: str) -> Checkpoint:
+    config, generation = config_of(gguf), generation_config_of(gguf)
+    checkpoint = _assemble(location, config, describe(config), generation, gguf_quantization(gguf), [])
+    return replace(checkpoint, gguf=gguf)
+
+
+def _assemble(
+    location: str,
+    config: Config,
+    spec: ModelSpec,
+    generation: Config,
+    quantization: Quantization,
+    more_stop_ids: list[int],
+) -> Checkpoint:
+    stop_ids = _stop_ids(config) + _stop_ids(generation) + more_stop_ids
+    return Checkpoint(
+        location=location,
+        config=config,
+        spec=spec,
+        quantization=quantization,
+        generation_config=dict(generation.fields),
+        model_type=config.get("model_type"),
+        vocab_size=spec.vocab_size,
+        max_positions=config.count("max_position_embeddings"),
+        stop_token_ids=tuple(each for each in dict.fromkeys(stop_ids) if each < spec.vocab_size),
+    )
+
+
+def _stop_ids(config: Config) -> list[int]:
+    value = config.get("eos_token_id", [])
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(each) is int and each >= 0 for each in ids):
+        raise config.refusal("eos_token_id", "must hold token ids")
+    return list(ids)

@@ -1,0 +1,132 @@
+"""The ranks of one replica, and the operations that they perform together."""
+
+import ipaddress
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moray_worker.contract.errors import StartupError
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+
+
+class Group:
+    """`Group()` is a lone rank, whose collectives cost nothing; `join_group` makes larger ones.
+
+    CPU tensors travel over gloo and GPU tensors over NCCL, on the current stream, so that a CUDA graph
+    can capture them. A wait that passes its deadline, or loses a peer, raises RuntimeError.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, gloo: Any = None, *, nccl: bool = False) -> None:
+        self.rank = rank
+        self.size = size
+        self._gloo = gloo
+        self._nccl = nccl
+
+    def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        """Replace a contiguous tensor by its `sum`, `min` or `max` over the ranks, and return it."""
+        if self.size > 1:
+            reduction = getattr(dist.ReduceOp, op.upper())
+            if tensor.is_cuda:
+                dist.all_reduce(tensor, reduction)
+            else:
+                self._gloo.allreduce(tensor, reduction).wait()
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, stacked in a new first dimension."""
+        if self.size == 1:
+            return tensor.unsqueeze(0)
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        if tensor.is_cuda:
+            dist.all_gather_into_tensor(gathered.view(-1), tensor.contiguous().view(-1))
+        else:
+            self._gloo.allgather([list(gathered.unbind())], [tensor.contiguous()]).wait()
+        return gathered
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Fill a contiguous tensor with rank 0's, and return it."""
+        if self.size > 1:
+            if tensor.is_cuda:
+                dist.broadcast(tensor, 0)
+            else:
+                options = dist.BroadcastOptions()
+                options.rootRank = 0
+                self._gloo.broadcast([tensor], options).wait()
+        return tensor
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1, device="cpu"))
+
+    def close(self) -> None:
+        """Drop the connections. CUDA graphs that captured a collective must be gone first."""
+        if self._nccl:
+            dist.destroy_process_group()
+        self._gloo, self._nccl = None, False
+
+
+def join_group(
+    rank: int,
+    size: int,
+    address: tuple[str, int],
+    device: torch.device,
+    *,
+    listener: socket.socket | None = None,
+    host: str = "127.0.0.1",
+    file: str | None = None,
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+) -> Group:
+    """Meet the other ranks at `address`, where rank 0's `listener` is bound; the group takes it over.
+
+    TCPStore's own socket would listen on every address. `host` is this rank's own address, the only one
+    that gloo listens on. Ranks on one host can meet through a new `file` instead, since TCPStore asks DNS
+    for the name of its peer, even on loopback.
+    """
+    if listener is not None and (size == 1 or file):
+        listener.close()
+    if size == 1:
+        return Group()
+    if (rank == 0) != (listener is not None):
+        raise ValueError("rank 0, and no other, passes the listener")
+    timeout = timedelta(seconds=timeout_seconds)
+    try:
+        store: dist.Store
+        if file:
+            store = dist.FileStore(file, size)
+            store.set_timeout(timeout)
+        else:
+            descriptor = listener.detach() if listener else None
+            store = dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=descriptor)
+        gloo = _connect_gloo(dist.PrefixStore("gloo", store), rank, size, host, timeout)
+        if device.type == "cuda":
+            _connect_nccl(dist.PrefixStore("nccl", store), rank, size, host, timeout, device)
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(f"rank {rank} of {size} could not join the others: {reason}") from error
+    return Group(rank, size, gloo, nccl=device.type == "cuda")
+
+
+def _connect_gloo(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    backend: Any = dist.ProcessGroupGloo
+    options = backend._Options()
+    options._devices = [backend.create_device(hostname=host)]
+    options._timeout = timeout
+    return backend(store, rank, size, options)
+
+
+def _connect_nccl(
+    store: dist.Store, rank: int, size: int, host: str, timeout: timedelta, device: torch.device
+) -> None:
+    if ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its monitor would listen on a fixed port.
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=timeout)
+    # NCCL connects on first use, which must come before any graph capture and any sizing of free memory.
+    dist.all_reduce(torch.zeros(1, device=device))
+    torch.cuda.synchronize(device)

@@ -1,1 +1,0 @@
-"""Model families, described as data, and the model built from a description."""

@@ -1,0 +1,1 @@
+"""Keeps what finished work can give to later requests."""

@@ -1,0 +1,109 @@
+"""From a checkpoint to one rank's model: plan the slices, check them against the files, read them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import structlog
+
+from moray_kernels import KernelOptions, Operations
+from moray_worker.checkpoint.dummy import DummySource
+from moray_worker.checkpoint.encodings import Dense, encoding_of
+from moray_worker.checkpoint.formats import Encoding, tensor_names
+from moray_worker.checkpoint.gguf_files import GgufSource
+from moray_worker.checkpoint.kv_scales import kv_scale_reads, with_kv_scales
+from moray_worker.checkpoint.reader import Loader
+from moray_worker.checkpoint.safetensors_files import SafetensorsSource
+from moray_worker.checkpoint.source import Source
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import Checkpoint, weight_files
+from moray_worker.describe.spec import Linear, MoeSpec
+from moray_worker.layers.block import Block
+from moray_worker.layers.collectives import Group
+from moray_worker.layers.model import Model
+from moray_worker.layers.sharding import Sharding
+from moray_worker.layers.shards import ModelShard
+from moray_worker.layers.vocabulary import Vocabulary
+
+_log = structlog.get_logger(__name__)
+
+
+def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
+    """What each of `size` ranks holds, from the config alone."""
+
+    @cache
+    def encoding(linear: Linear, experts: int | None) -> Encoding:
+        if linear == checkpoint.spec.embedding and checkpoint.quantization.method != "gguf":
+            return Dense()
+        names = tensor_names(linear.weight, experts)
+        stacked = experts is not None and isinstance(names, str)
+        modules = [name.removesuffix(".weight") for name in ([names] if isinstance(names, str) else names)]
+        schemes = {checkpoint.quantization.scheme_of(module, stacked=stacked) for module in modules}
+        if len(schemes) > 1:
+            raise StartupError(f"every expert's {linear.weight} must be quantised alike")
+        return encoding_of(schemes.pop())
+
+    return [Sharding(checkpoint.spec, encoding, rank, size).shard() for rank in range(size)]
+
+
+def open_weights(
+    checkpoint: Checkpoint, size: int, options: KernelOptions, *, dummy: bool
+) -> tuple[Source, list[ModelShard]]:
+    """Where the weights are, and what each rank takes of them, checked against each other."""
+    source: Source
+    if dummy:
+        source = DummySource()
+    elif checkpoint.gguf:
+        source = GgufSource(checkpoint.gguf, checkpoint.config)
+    else:
+        source = SafetensorsSource(weight_files(checkpoint.folder))
+    if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
+        # A head that is stored all the same may have been trained apart from the embedding.
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
+    shards, kv_scales = plan_ranks(checkpoint, size), kv_scale_reads(checkpoint.spec, source)
+    source.check([*shards[0].reads(), *kv_scales])  # Rank 0 reads some of every tensor.
+    if kv_scales and options.fp8_kv_cache:
+        shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size)
+    return source, shards
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    operations: Operations,
+    group: Group,
+    *,
+    load_format: str = "auto",
+    quantization: str | None = None,
+    routing: str = "model",
+    progress: Callable[[str, float | None], None] = lambda phase, fraction: None,
+) -> Model:
+    """Everything that can be refused is, on all ranks alike, before the first weight is read."""
+    checkpoint = checkpoint.under_flags(load_format, quantization)
+    dummy, uniform = load_format == "dummy", routing == "uniform"
+    source, shards = open_weights(checkpoint, group.size, operations.options, dummy=dummy)
+    shard = shards[group.rank]
+    spec = shard.spec
+    operations.start(shard.cache_shapes(), progress=lambda phase: progress(phase, None))
+    if uniform and not dummy and group.rank == 0 and any(isinstance(b.body, MoeSpec) for b in spec.blocks):
+        _log.warning("--routing uniform picks experts at random, so the output is nonsense")
+
+    progress("loading weights", 0.0)
+    loader = Loader(source, operations)
+    vocabulary = Vocabulary(shard.vocabulary, loader, group, spec.vocab_size)
+    blocks = []
+    for index, block in enumerate(shard.blocks):
+        blocks.append(
+            Block(block, loader, group, epsilon=spec.norm_epsilon, index=index, uniform_routing=uniform)
+        )
+        progress("loading weights", len(blocks) / len(shard.blocks))
+    final_norm = loader.vector(shard.final_norm) * spec.final_norm_multiplier
+    return Model(
+        spec=spec,
+        operations=operations,
+        vocabulary=vocabulary,
+        blocks=blocks,
+        final_norm=final_norm,
+        weight_bytes=loader.loaded_bytes,
+        slot_bytes=max(each.slot_bytes(operations.options) for each in shards),
+        page_bytes=max(each.page_bytes(operations.options) for each in shards),
+    )

@@ -1,0 +1,133 @@
+"""From settings to a runner that is ready: load, size the pools, warm up and capture."""
+
+from dataclasses import replace
+
+import structlog
+import torch
+
+from moray_kernels import KernelError, KernelOptions, Operations, create_operations
+from moray_worker.contract.errors import StartupError, TooLittleMemory
+from moray_worker.contract.settings import EngineSettings
+from moray_worker.describe.metadata import Checkpoint, open_checkpoint
+from moray_worker.execution.cache_moves import cache_sizes
+from moray_worker.execution.runner import Runner
+from moray_worker.layers.collectives import Group
+from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools
+from moray_worker.startup.graphs import capture_graphs, graph_rows_up_to
+from moray_worker.startup.loading import load_model
+from moray_worker.startup.memory import (
+    cap_gpu_memory,
+    card_bytes_of,
+    check_room_for_host_cache,
+    check_room_for_weights,
+    free_cache_bytes,
+)
+from moray_worker.startup.memory_plan import MemoryPlan, plan_memory
+from moray_worker.startup.warm_up import Progress, largest_plans, warm_up
+
+log = structlog.get_logger()
+
+
+def choose_device(settings: EngineSettings) -> torch.device:
+    if settings.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if settings.device == "cuda":
+        raise StartupError("--device cuda was given, but torch finds no GPU")
+    return torch.device("cpu")
+
+
+def kernel_options(settings: EngineSettings, checkpoint: Checkpoint, device: torch.device) -> KernelOptions:
+    on_gpu = device.type == "cuda"
+    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    if settings.kv_cache_dtype == "bfloat16" and dtype != "bfloat16":
+        raise StartupError("--kv-cache-dtype bfloat16 needs --dtype bfloat16")
+    fp8_by_default = on_gpu and checkpoint.quantization.kv_cache == "fp8"
+    kv_cache = settings.kv_cache_dtype
+    return KernelOptions(
+        dtype=getattr(torch, dtype),
+        fp8_kv_cache=fp8_by_default if kv_cache == "auto" else kv_cache.startswith("fp8"),
+        state_dtype=getattr(torch, settings.mamba_ssm_cache_dtype.replace("auto", "float32")),
+        mamba_backend=settings.mamba_backend,
+        ssu_algorithm=settings.mamba_ssu_algorithm,
+        stochastic_rounding=settings.enable_mamba_cache_stochastic_rounding,
+        philox_rounds=settings.mamba_cache_philox_rounds,
+        portable=settings.portable_kernels,
+    )
+
+
+def start_runner(
+    settings: EngineSettings,
+    operations: Operations | None = None,
+    group: Group | None = None,
+    progress: Progress = lambda phase, fraction: None,
+) -> Runner:
+    """Every rank of `group` calls this together. `operations`, if given, decide the device and types."""
+    group = group or Group()
+    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy")
+    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
+    try:
+        if operations is None:
+            device = choose_device(settings)
+            operations = create_operations(kernel_options(settings, checkpoint, device), device)
+        card_bytes = card_bytes_of(operations.device)
+        memory = plan_memory(checkpoint, settings, operations.options, group.size, card_bytes)
+        return _start(settings, checkpoint, memory, operations, group, progress)
+    except KernelError as error:
+        raise StartupError(str(error)) from error
+    except TooLittleMemory as error:
+        raise StartupError(f"{error}. {memory.summary()}") from None
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"too little GPU memory for {settings.model}: free some, raise --tensor-parallel-size, or lower "
+            f"--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization. {memory.summary()}"
+        ) from error
+
+
+def _start(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    memory: MemoryPlan,
+    operations: Operations,
+    group: Group,
+    progress: Progress,
+) -> Runner:
+    on_gpu = operations.device.type == "cuda"
+    defaults = GPU_DEFAULTS if on_gpu else CPU_DEFAULTS
+    wanted = memory.wanted
+    if on_gpu:
+        cap_gpu_memory(settings)
+
+    check_room_for_weights(settings, operations.device, memory.weight_bytes)
+    replace(memory, working_bytes=0).limits()  # What cannot fit even so is refused before a long load.
+    model = load_model(
+        checkpoint,
+        operations,
+        group,
+        load_format="dummy" if settings.load_format == "dummy" else "auto",
+        quantization=settings.quantization,
+        routing=settings.routing,
+        progress=progress,
+    )
+
+    progress("sizing caches", None)
+    free_bytes = free_cache_bytes(settings, model, operations, group, wanted)
+    limits = size_pools(settings, wanted, free_bytes, model.slot_bytes, model.page_bytes)
+    if sizes := cache_sizes(settings, model):
+        check_room_for_host_cache(settings, group)
+        limits = add_prefix_cache(settings, limits, defaults, free_bytes, sizes)
+    if group.rank == 0 and not settings.max_model_len and limits.max_model_len < checkpoint.max_positions:
+        log.info("max_model_len is lowered to what the KV cache holds", max_model_len=limits.max_model_len)
+    decode_sizes = graph_rows_up_to(limits.step_rows)
+    if on_gpu and not settings.enforce_eager:
+        limits = replace(limits, graph_rows=decode_sizes)
+    caches = model.allocate_caches(limits.slots + 1, limits.pages + 1)
+    runner = Runner(model, operations, group, limits, caches)
+
+    if on_gpu:  # The reference operations compile nothing.
+        # Before capture, so that no workspace grows, and moves, once a graph has its address.
+        warm_up(runner, () if limits.graph_rows else decode_sizes, progress)
+    if limits.graph_rows:
+        capture_graphs(runner, progress)
+        for plan in largest_plans(limits):
+            runner.run_alone(plan)  # Takes back the working memory, so the first request need not.
+    return runner
