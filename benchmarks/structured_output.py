@@ -13,8 +13,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from moray_coordinator.generation.grammar import GrammarBuilder
-from moray_coordinator.generation.request import Constraint
+from moray_coordinator.text.grammar import Constraint, GrammarBuilder
 from moray_worker.contract.logs import configure_logging
 from moray_worker.contract.request import Adjustments, Request, Sampling
 from moray_worker.contract.settings import EngineSettings

@@ -6,11 +6,10 @@ import random
 import pytest
 
 from moray_coordinator.chat import harmony, tags
-from moray_coordinator.chat.conversation import check_chat
+from moray_coordinator.chat.conversation import Chat, check_chat
 from moray_coordinator.chat.tagged_calls import read_call
 from moray_coordinator.generation.pipeline import OutputPipeline
 from moray_coordinator.generation.reply import JoinedChunks
-from moray_coordinator.generation.request import Chat
 from tests.api.formats import WEATHER
 
 BROKEN_UTF8 = [b"\xf0\x9f", b"\x98\x80", b"\xff"]
@@ -27,8 +26,10 @@ def read(pieces, tokens, make_parser, stops=(), sizes=None):
         joined.add(chunk := pipeline.feed(tokens[done:end], "length" if end >= len(tokens) else None))
         done = end
     whole = joined.whole()
-    calls = [(call.index, call.name, call.arguments) for call in whole.tool_calls]
-    return whole.text, whole.reasoning, calls, whole.token_ids, whole.finish_reason, pipeline.reasoning_tokens
+    calls = [(call.index, call.name, call.text) for call in whole.parts.calls]
+    order = [(part.kind, part.text) for part in whole.parts]
+    ending = whole.token_ids, whole.finish_reason, pipeline.reasoning_tokens
+    return whole.parts.text, whole.parts.reasoning, calls, order, ending
 
 
 def conversation(**options):

@@ -19,23 +19,23 @@ def stream(pieces, stops=(), stop_ids=frozenset()):
 
 def test_a_stop_across_tokens_is_held_back_and_cut():
     chunks = stream([b"ab", b"c", b"de", b"f"], ["bcd"])
-    assert [chunk.text for chunk in chunks] == ["a", "", ""]
+    assert [chunk.parts.text for chunk in chunks] == ["a", "", ""]
     assert chunks[-1].finish_reason == "stop"
 
 
 def test_a_held_stop_prefix_is_flushed_at_the_end():
     chunks = stream([b"ab", b"c"], ["bcd"])
-    assert [chunk.text for chunk in chunks] == ["a", "bc"]
+    assert [chunk.parts.text for chunk in chunks] == ["a", "bc"]
     assert chunks[-1].finish_reason == "length"
 
 
 def test_the_stop_that_ends_first_wins():
-    assert stream([b"xabcd"], ["abcd", "bc"])[0].text == "xa"
+    assert stream([b"xabcd"], ["abcd", "bc"])[0].parts.text == "xa"
 
 
 def test_a_stop_token_has_no_text_and_flushes_what_was_held():
     chunks = stream([b"ab", b"!", b"z"], ["bc"], {1})
-    assert [(chunk.text, chunk.token_ids) for chunk in chunks] == [("a", [0]), ("b", [1])]
+    assert [(chunk.parts.text, chunk.token_ids) for chunk in chunks] == [("a", [0]), ("b", [1])]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_stop_token_has_no_text_and_flushes_what_was_held():
     ],
 )
 def test_characters_split_over_tokens(data, texts):
-    assert [chunk.text for chunk in stream([BYTES[value] for value in data])] == texts
+    assert [chunk.parts.text for chunk in stream([BYTES[value] for value in data])] == texts
 
 
 def read_by_character(text, stops):
@@ -65,11 +65,11 @@ def test_any_grouping_of_any_tokens_gives_the_text_read_a_character_at_a_time():
         stops = ["".join(rng.choices("aabé😀\ufffd", k=rng.randint(1, 4))) for _ in range(rng.randint(0, 3))]
         whole = OutputPipeline(pieces, stops, frozenset()).feed(tokens, "length")
         decoded = b"".join(pieces[token] for token in tokens).decode(errors="replace")
-        assert (whole.text, whole.finish_reason) == read_by_character(decoded, stops)
+        assert (whole.parts.text, whole.finish_reason) == read_by_character(decoded, stops)
 
         pipeline, text, ids, finish_reason = OutputPipeline(pieces, stops, frozenset()), "", [], None
         while not finish_reason:
             end = len(ids) + rng.randint(0, 4)
             chunk = pipeline.feed(tokens[len(ids) : end], "length" if end >= len(tokens) else None)
-            text, ids, finish_reason = text + chunk.text, ids + chunk.token_ids, chunk.finish_reason
-        assert (text, ids, finish_reason) == (whole.text, whole.token_ids, whole.finish_reason)
+            text, ids, finish_reason = text + chunk.parts.text, ids + chunk.token_ids, chunk.finish_reason
+        assert (text, ids, finish_reason) == (whole.parts.text, whole.token_ids, whole.finish_reason)

@@ -4,8 +4,9 @@ import math
 
 import pytest
 
+from moray_coordinator.chat.conversation import Chat
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.request import Chat, Request
+from moray_coordinator.generation.request import Request
 from moray_coordinator.model import load_served_model
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint

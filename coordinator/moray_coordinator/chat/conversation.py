@@ -1,13 +1,13 @@
 """Checks a chat, and puts its messages and tools in the shape that templates read."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.request import Chat, NamedTool
-from moray_coordinator.json_values import checked_json, parse_json
+from moray_coordinator.text.json_values import checked_json, parse_json
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
@@ -29,6 +29,24 @@ _RESERVED_ARGUMENTS = (
     "add_generation_prompt",
     "continue_final_message",
 )
+
+
+class NamedTool(NamedTuple):
+    name: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages and tools are in the shape of OpenAI's chat completions."""
+
+    messages: Sequence[dict[str, Any]]
+    tools: Sequence[dict[str, Any]] = ()
+    tool_choice: str | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parts import Parts
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.grammar import GrammarBuilder
-from moray_coordinator.generation.request import Chunk, ToolCall
+from moray_coordinator.text.grammar import GrammarBuilder
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, RETURN, CALL = "<|end|>", "<|return|>", "<|call|>"
@@ -38,7 +38,7 @@ class HarmonyParser(Parser):
     def is_reasoning(self) -> bool:
         return self._state == "reasoning"
 
-    def text(self, text: str, chunk: Chunk) -> None:
+    def text(self, text: str, parts: Parts) -> None:
         if self._state == "between":
             text, self._header = (self._header + text).lstrip(), ""
             if "to=".startswith(text):
@@ -49,51 +49,49 @@ class HarmonyParser(Parser):
         if self._state == "header":
             self._header = (self._header + text)[:_LONGEST_HEADER]
         elif text:
-            self._add_to_body(text, chunk)
+            self._add_to_body(text, parts)
 
-    def marker(self, marker: str, chunk: Chunk) -> None:
+    def marker(self, marker: str, parts: Parts) -> None:
         in_header = self._state in ("between", "header")
         if marker in (START, END, RETURN, CALL) or (marker == CHANNEL and not in_header):
-            self.end(chunk)
+            self.end(parts)
             in_header = marker in (START, CHANNEL)
         if in_header and marker == MESSAGE:
-            self._open_body(chunk)
+            self._open_body(parts)
         elif in_header:
             self._state = "header"
-            self.text(f" {marker} ", chunk)
+            self.text(f" {marker} ", parts)
 
-    def end(self, chunk: Chunk) -> None:
+    def end(self, parts: Parts) -> None:
         if self._state == "call":
             if self._body_is_empty:
-                self._add_to_body("{}", chunk)
+                self._add_to_body("{}", parts)
             self.finished = not self._conversation.parallel_calls
         self._state, self._header, self._body_is_empty = "between", "", True
 
-    def _open_body(self, chunk: Chunk) -> None:
+    def _open_body(self, parts: Parts) -> None:
         header, self._header = self._header, ""
         recipient = match[1] if (match := re.search(r"to=(\S+)", header)) else "assistant"
         channel = header.partition(CHANNEL)[2].lstrip()
         if recipient.startswith(_FUNCTIONS) and recipient != _FUNCTIONS and self._conversation.tools:
             self._state = "call"
-            self._start_call(recipient.removeprefix(_FUNCTIONS), "", chunk)
+            self._start_call(recipient.removeprefix(_FUNCTIONS), "", parts)
         elif recipient != "assistant" or channel.startswith("analysis"):
             self._state = "reasoning"  # As is a call to a tool that the client did not offer.
         else:
             self._state = "answer"
 
-    def _add_to_body(self, text: str, chunk: Chunk) -> None:
+    def _add_to_body(self, text: str, parts: Parts) -> None:
         if self._body_is_empty and self._state != "call":
             text = "\n" + text if self._state in self._parts_begun else text
             self._parts_begun.add(self._state)
         self._body_is_empty = False
         if self._state == "reasoning":
-            chunk.reasoning += text
+            parts.add("reasoning", text)
         elif self._state == "answer":
-            chunk.text += text
-        elif chunk.tool_calls:
-            chunk.tool_calls[-1].arguments += text
+            parts.add("text", text)
         else:
-            chunk.tool_calls.append(ToolCall(self.calls - 1, arguments=text))
+            self._add_arguments(text, parts)
 
 
 class Harmony:

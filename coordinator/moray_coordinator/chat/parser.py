@@ -4,13 +4,14 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from moray_coordinator.generation.request import Chunk, ToolCall
+from moray_coordinator.chat.parts import Part, Parts
 
 
 class Parser(ABC):
-    """Sorts one reply into reasoning, answer and tool calls, which it adds to `chunk`.
+    """Sorts one reply into reasoning, text and calls, which it adds to `parts` in order.
 
     It accepts any sequence of text and markers, and gives the same result however the text is cut.
+    Nothing may come between the pieces of one call.
     """
 
     markers: Mapping[int, str]  # The tokens that mean something to it.
@@ -23,14 +24,17 @@ class Parser(ABC):
     def is_reasoning(self) -> bool: ...
 
     @abstractmethod
-    def text(self, text: str, chunk: Chunk) -> None: ...
+    def text(self, text: str, parts: Parts) -> None: ...
 
     @abstractmethod
-    def marker(self, marker: str, chunk: Chunk) -> None: ...
+    def marker(self, marker: str, parts: Parts) -> None: ...
 
     @abstractmethod
-    def end(self, chunk: Chunk) -> None: ...
+    def end(self, parts: Parts) -> None: ...
 
-    def _start_call(self, name: str, arguments: str, chunk: Chunk) -> None:
-        chunk.tool_calls.append(ToolCall(self.calls, f"call_{secrets.token_hex(12)}", name, arguments))
+    def _start_call(self, name: str, arguments: str, parts: Parts) -> None:
+        parts.append(Part("call", arguments, self.calls, f"call_{secrets.token_hex(12)}", name))
         self.calls += 1
+
+    def _add_arguments(self, text: str, parts: Parts) -> None:
+        parts.add("call", text, self.calls - 1)

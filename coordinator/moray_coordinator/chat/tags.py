@@ -10,9 +10,9 @@ from typing import Any
 
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parts import Parts
 from moray_coordinator.chat.tagged_calls import read_call
-from moray_coordinator.generation.grammar import GrammarBuilder
-from moray_coordinator.generation.request import Chunk
+from moray_coordinator.text.grammar import GrammarBuilder
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
@@ -51,7 +51,7 @@ class TagParser(Parser):
     def is_reasoning(self) -> bool:
         return self._state == State.REASONING
 
-    def text(self, text: str, chunk: Chunk) -> None:
+    def text(self, text: str, parts: Parts) -> None:
         text, self._held = self._held + text, ""
         while text and not self.finished:
             tag = self._awaited_tag()
@@ -60,7 +60,7 @@ class TagParser(Parser):
                 opening = text.lstrip()
                 if spelled and opening.startswith(tag):
                     self._held = text[: -len(opening)]
-                    self._pass_tag(chunk)
+                    self._pass_tag(parts)
                     text = opening.removeprefix(tag)
                 elif not opening or (spelled and tag.startswith(opening)):
                     self._held = text
@@ -69,31 +69,31 @@ class TagParser(Parser):
                     self._stop_awaiting()
             elif spelled and tag in text:
                 before, _, text = text.partition(tag)
-                self._take(before, chunk)
-                self._pass_tag(chunk)
+                self._take(before, parts)
+                self._pass_tag(parts)
             else:
                 start = text.rfind("<", -len(tag)) if spelled else -1
                 if start >= 0 and tag.startswith(text[start:]):
                     text, self._held = text[:start], text[start:]
-                self._take(text, chunk)
+                self._take(text, parts)
                 return
 
-    def marker(self, marker: str, chunk: Chunk) -> None:
+    def marker(self, marker: str, parts: Parts) -> None:
         if self._state == State.MAY_REASON and marker == CALL:
             self._stop_awaiting()
-            self.text("", chunk)
+            self.text("", parts)
         if marker != self._awaited_tag():
-            self.text(marker, chunk)
+            self.text(marker, parts)
             return
-        self._pass_tag(chunk)
+        self._pass_tag(parts)
 
-    def end(self, chunk: Chunk) -> None:
+    def end(self, parts: Parts) -> None:
         held, self._held = self._held, ""
-        self._take(held, chunk)
+        self._take(held, parts)
         if self._state == State.CALL:
-            self._close_call("", chunk)
+            self._close_call("", parts)
         if not self.calls:
-            chunk.text += self._gap
+            parts.add("text", self._gap)
 
     def _awaited_tag(self) -> str:
         match self._state:
@@ -105,7 +105,7 @@ class TagParser(Parser):
                 return END_CALL
         return CALL if self._reads_calls else ""
 
-    def _pass_tag(self, chunk: Chunk) -> None:
+    def _pass_tag(self, parts: Parts) -> None:
         white_space, self._held = self._held, ""
         match self._state:
             case State.MAY_REASON:
@@ -114,7 +114,7 @@ class TagParser(Parser):
                 self._skips_newlines = not self._constrained
                 self._begin_answer()
             case State.CALL:
-                self._close_call(END_CALL, chunk)
+                self._close_call(END_CALL, parts)
             case _:
                 self._state, self._gap = State.CALL, self._gap + white_space
 
@@ -127,9 +127,9 @@ class TagParser(Parser):
     def _begin_answer(self) -> None:
         self._state = State.MAY_CALL if self._constrained and self._reads_calls else State.ANSWER
 
-    def _take(self, text: str, chunk: Chunk) -> None:
+    def _take(self, text: str, parts: Parts) -> None:
         if self._state == State.REASONING:
-            chunk.reasoning += text
+            parts.add("reasoning", text)
         elif self._state == State.CALL:
             self._call.append(text)
         else:
@@ -138,18 +138,18 @@ class TagParser(Parser):
                 self._skips_newlines = not text
             words = text.rstrip() if self._reads_calls else text
             if words:
-                chunk.text += self._gap + words
+                parts.add("text", self._gap + words)
                 self._gap = ""
             self._gap += text[len(words) :]
 
-    def _close_call(self, closing_tag: str, chunk: Chunk) -> None:
+    def _close_call(self, closing_tag: str, parts: Parts) -> None:
         body, self._call, self._state = "".join(self._call), [], State.ANSWER
         if call := read_call(body, self._conversation.tools):
-            self._start_call(*call, chunk)
+            self._start_call(*call, parts)
             self._gap = ""
             self.finished = not self._conversation.parallel_calls
         else:
-            self._take(CALL + body + closing_tag, chunk)  # So that nothing the model wrote is lost.
+            self._take(CALL + body + closing_tag, parts)  # So that nothing the model wrote is lost.
 
 
 class Tags:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence, Set
 
 from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parts import Parts
 from moray_coordinator.generation.request import Chunk, FinishReason
 
 
@@ -64,58 +65,75 @@ class OutputPipeline:
         self._keeps_stop = keeps_stop
         self._unstoppable_tokens = min_tokens
         self._unfinished_character = b""
+        self._has_called = False
 
     def feed(self, tokens: list[int], ending: FinishReason | None = None) -> Chunk:
         """`ending` says that these are the last tokens. Tokens after a stop are dropped."""
-        chunk = Chunk(token_ids=tokens)
+        chunk = Chunk(Parts(), tokens)
         if self._goes_token_by_token or not self._unusual_tokens.isdisjoint(tokens):
             self._feed_until_stop(chunk)
         else:
-            self._read(tokens, chunk)
+            self._read(tokens, chunk.parts)
         chunk.finish_reason = chunk.finish_reason or ending
         if chunk.finish_reason:
             self._end(chunk)
+        if self._parser and self._parser.calls:
+            self._has_called = self._has_called or bool(chunk.parts.calls)
+            if chunk.finish_reason == "stop" and self._has_called:
+                chunk.finish_reason = "tool_calls"
         return chunk
 
     def _feed_until_stop(self, chunk: Chunk) -> None:
-        answer = []
         for count, token in enumerate(chunk.token_ids, start=1):
-            is_stop_token = token in self._stop_token_ids
+            new, is_stop_token = Parts(), token in self._stop_token_ids
             if self._parser and token in self._markers:
-                self._read([], chunk, final=True)
-                self._parser.marker(self._markers[token], chunk)
+                self._read([], new, final=True)
+                self._parser.marker(self._markers[token], new)
             elif not is_stop_token or self._keeps_stop:
-                self._read([token], chunk)
+                self._read([token], new)
             self._unstoppable_tokens -= 1
-            answer.append(self._matcher.feed(chunk.text) if self._unstoppable_tokens < 0 else chunk.text)
-            chunk.text = ""
+            self._pass_on(new, chunk.parts)
             if is_stop_token or self._matcher.matched or (self._parser and self._parser.finished):
                 chunk.token_ids = chunk.token_ids[:count]
                 chunk.finish_reason, chunk.stop_reason = "stop", token if is_stop_token else None
-                break
-        chunk.text = "".join(answer)
+                return
 
     def _end(self, chunk: Chunk) -> None:
         if not self._matcher.matched:
-            answer, chunk.text = chunk.text, ""
-            self._read([], chunk, final=True)
+            rest = Parts()
+            self._read([], rest, final=True)
             if self._parser:
-                self._parser.end(chunk)
-            chunk.text = answer + self._matcher.feed(chunk.text) + self._matcher.flush()
+                self._parser.end(rest)
+            self._pass_on(rest, chunk.parts)
+            chunk.parts.add("text", self._matcher.flush())
         if self._matcher.matched:
             chunk.finish_reason, chunk.stop_reason = "stop", self._matcher.matched
-        if chunk.finish_reason == "stop" and self._parser and self._parser.calls:
-            chunk.finish_reason = "tool_calls"
 
-    def _read(self, tokens: list[int], chunk: Chunk, final: bool = False) -> None:
+    def _pass_on(self, new: Parts, parts: Parts) -> None:
+        """Up to the first stop string, which cannot span reasoning or a call."""
+        for part in new:
+            if part.kind == "text":
+                parts.add(
+                    "text", self._matcher.feed(part.text) if self._unstoppable_tokens < 0 else part.text
+                )
+                if self._matcher.matched:
+                    return
+                continue
+            parts.add("text", self._matcher.flush())
+            if part.id:
+                parts.append(part)
+            else:
+                parts.add(part.kind, part.text, part.index)
+
+    def _read(self, tokens: list[int], parts: Parts, final: bool = False) -> None:
         if self._token_bytes is None:
             return
         data = self._unfinished_character + b"".join(map(self._token_bytes.__getitem__, tokens))
         text, used = codecs.utf_8_decode(data, "replace", final)
         self._unfinished_character = data[used:]
         if self._parser is None:
-            chunk.text += text
+            parts.add("text", text)
             return
         if self._parser.is_reasoning:
             self.reasoning_tokens += len(tokens)
-        self._parser.text(text, chunk)
+        self._parser.text(text, parts)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from io import StringIO
+from copy import copy
 from types import TracebackType
 
 import structlog
@@ -141,22 +141,21 @@ class Reply:
 class JoinedChunks:
     def __init__(self) -> None:
         self._whole = Chunk()
-        self._text, self._reasoning = StringIO(newline=""), StringIO(newline="")
+        self._pieces: list[list[str]] = []  # Of each part.
 
     def add(self, chunk: Chunk) -> None:
         whole = self._whole
-        self._text.write(chunk.text)
-        self._reasoning.write(chunk.reasoning)
+        for part in chunk.parts:
+            if not (whole.parts and part.carries_on(whole.parts[-1])):
+                whole.parts.append(copy(part))
+                self._pieces.append([])
+            self._pieces[-1].append(part.text)
         whole.token_ids += chunk.token_ids
         whole.logprobs += chunk.logprobs
         whole.prompt_logprobs = whole.prompt_logprobs or chunk.prompt_logprobs
         whole.finish_reason, whole.stop_reason = chunk.finish_reason, chunk.stop_reason
-        for call in chunk.tool_calls:
-            if call.id:
-                whole.tool_calls.append(call)
-            else:
-                whole.tool_calls[-1].arguments += call.arguments
 
     def whole(self) -> Chunk:
-        self._whole.text, self._whole.reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        for part, pieces in zip(self._whole.parts, self._pieces, strict=True):
+            part.text = "".join(pieces)
         return self._whole

@@ -3,38 +3,14 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.conversation import Chat
+from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parts import Parts
+from moray_coordinator.text.grammar import Constraint
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
-
-
-class NamedTool(NamedTuple):
-    name: str
-
-
-class Constraint(NamedTuple):
-    """What the answer must look like."""
-
-    kind: Literal["json_schema", "regex", "choice", "grammar"]
-    value: Any
-    field: str  # Where the client gave it, for errors.
-
-
-@dataclass(frozen=True)
-class Chat:
-    """Messages and tools are in the shape of OpenAI's chat completions."""
-
-    messages: Sequence[dict[str, Any]]
-    tools: Sequence[dict[str, Any]] = ()
-    tool_choice: str | NamedTool = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
 
 
 Prompt = str | Sequence[int] | Chat
@@ -95,7 +71,7 @@ class ValidRequest:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     grammar: str = ""
-    make_parser: Callable[[], "Parser | None"] | None = None
+    make_parser: Callable[[], Parser | None] | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     arrived_at: float = field(default_factory=time.monotonic)
@@ -111,24 +87,12 @@ class TokenLogprobs(NamedTuple):
 
 
 @dataclass(slots=True)
-class ToolCall:
-    """A call, or what is new in one. Only its first piece has the id and the name."""
-
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-
-
-@dataclass(slots=True)
 class Chunk:
     """What is new in a reply. The last chunk, and only it, has a finish reason."""
 
-    text: str = ""
+    parts: Parts = field(default_factory=Parts)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # The stop string or token that ended the reply.
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # On the first chunk: for every prompt token but the first.

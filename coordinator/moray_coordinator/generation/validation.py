@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moray_coordinator.chat.conversation import Conversation, check_chat
+from moray_coordinator.chat.conversation import Chat, Conversation, check_chat
 from moray_coordinator.chat.dialect import Dialect
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.grammar import GrammarBuilder
-from moray_coordinator.generation.request import Chat, Constraint, Prompt, Request, ValidRequest
-from moray_coordinator.json_values import checked_json
+from moray_coordinator.generation.request import Prompt, Request, ValidRequest
+from moray_coordinator.text.grammar import Constraint, GrammarBuilder
+from moray_coordinator.text.json_values import checked_json
 from moray_coordinator.text.tokenizer import Tokenizer
 from moray_worker.contract.settings import MAX_TOP_LOGPROBS
 

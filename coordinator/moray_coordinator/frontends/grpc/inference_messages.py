@@ -3,18 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moray_coordinator.chat.conversation import Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.reply import Reply
-from moray_coordinator.generation.request import (
-    Chat,
-    Chunk,
-    Constraint,
-    NamedTool,
-    Prompt,
-    Request,
-    TokenLogprobs,
-)
-from moray_coordinator.json_values import parse_json
+from moray_coordinator.generation.request import Chunk, Prompt, Request, TokenLogprobs
+from moray_coordinator.text.grammar import Constraint
+from moray_coordinator.text.json_values import parse_json
 from moray_protos import inference_pb2 as pb
 
 _FINISH_REASONS = {
@@ -85,14 +79,16 @@ def _tool(index: int, tool: pb.Tool) -> dict[str, Any]:
 
 def response_from(index: int, chunk: Chunk, reply: Reply) -> pb.GenerateResponse:
     response = pb.GenerateResponse()  # Keyword arguments are slower.
-    response.text = chunk.text
     response.token_ids.extend(chunk.token_ids)
     if index:
         response.index = index
-    if chunk.reasoning:
-        response.reasoning = chunk.reasoning
-    for call in chunk.tool_calls:
-        response.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+    for part in chunk.parts:
+        if part.kind == "text":
+            response.text += part.text
+        elif part.kind == "reasoning":
+            response.reasoning += part.text
+        else:
+            response.tool_calls.add(index=part.index, id=part.id, name=part.name, arguments=part.text)
     if chunk.logprobs:
         _add_logprobs(chunk.logprobs, response.logprobs, response.top_logprobs)
     if chunk.prompt_logprobs:

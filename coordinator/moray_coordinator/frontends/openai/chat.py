@@ -6,12 +6,14 @@ from typing import Any
 
 from aiohttp import web
 
+from moray_coordinator.chat.conversation import Chat, NamedTool
+from moray_coordinator.chat.parts import Part
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.openai import fields
 from moray_coordinator.frontends.openai.choices import answer, ending
 from moray_coordinator.frontends.openai.logprobs import LogprobWriter
 from moray_coordinator.frontends.openai.wire import COORDINATOR, read_body, to_json
-from moray_coordinator.generation.request import Chat, Chunk, NamedTool, Request, ToolCall, ValidRequest
+from moray_coordinator.generation.request import Chunk, Request, ValidRequest
 
 routes = web.RouteTableDef()
 
@@ -78,7 +80,7 @@ class _Layout:
     def whole(self, index: int, chunk: Chunk) -> dict[str, Any]:
         message: dict[str, Any] = {
             "role": "assistant",
-            "content": None if chunk.tool_calls else "",
+            "content": None if chunk.parts.calls else "",
         } | self._parts(chunk)
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -88,16 +90,15 @@ class _Layout:
         if index not in self.begun:
             self.begun.add(index)
             delta = {"role": "assistant", "content": ""} | self._parts(chunk)
-        elif chunk.finish_reason or chunk.logprobs or chunk.tool_calls or self.shows_ids:
+        elif chunk.finish_reason or chunk.logprobs or self.shows_ids:
             delta = self._parts(chunk)
-        elif chunk.reasoning and (chunk.text or not self.shows_reasoning):
-            if not (delta := self._parts(chunk)):
-                return None
-        elif chunk.reasoning:
-            text = to_json(chunk.reasoning)
-            return f'{{"index":{index},"delta":{{"reasoning":{text}}},"finish_reason":null}}'
+        elif not chunk.parts or (len(chunk.parts) == 1 and chunk.parts[0].kind == "text"):
+            text = to_json(chunk.parts.text)
+            return f'{{"index":{index},"delta":{{"content":{text}}},"finish_reason":null}}'
+        elif delta := self._parts(chunk):
+            return f'{{"index":{index},"delta":{to_json(delta)},"finish_reason":null}}'
         else:
-            return f'{{"index":{index},"delta":{{"content":{to_json(chunk.text)}}},"finish_reason":null}}'
+            return None
         return to_json(self._choice(index, chunk) | {"delta": delta})
 
     def extras(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
@@ -108,9 +109,9 @@ class _Layout:
 
     def _parts(self, chunk: Chunk) -> dict[str, Any]:
         parts = {
-            "content": chunk.text,
-            "reasoning": self.shows_reasoning and chunk.reasoning,
-            "tool_calls": list(map(_call_object, chunk.tool_calls)),
+            "content": chunk.parts.text,
+            "reasoning": self.shows_reasoning and chunk.parts.reasoning,
+            "tool_calls": list(map(_call_object, chunk.parts.calls)),
         }
         return {name: value for name, value in parts.items() if value}
 
@@ -123,8 +124,8 @@ class _Layout:
         return choice
 
 
-def _call_object(call: ToolCall) -> dict[str, Any]:
+def _call_object(call: Part) -> dict[str, Any]:
     if not call.id:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
+        return {"index": call.index, "function": {"arguments": call.text}}
+    function = {"name": call.name, "arguments": call.text}
     return {"index": call.index, "id": call.id, "type": "function", "function": function}

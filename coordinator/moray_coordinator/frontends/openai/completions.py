@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from moray_coordinator.chat.parts import Parts
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.openai import fields
 from moray_coordinator.frontends.openai.choices import answer, ending
@@ -98,9 +99,9 @@ class _Layout:
         offset = self.offsets.setdefault(index, 0)
         if self.only_echoes:
             chunk = replace(
-                chunk, text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+                chunk, parts=Parts(), token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
             )
-        text, tokens = chunk.text, chunk.token_ids
+        text, tokens = chunk.parts.text, chunk.token_ids
         entries: Sequence[TokenLogprobs | None] = chunk.logprobs
         if is_first and self.echoed:
             text, tokens = self.echoed[prompt_index] + text, [*request.prompt, *tokens]
@@ -120,7 +121,8 @@ class _Layout:
         if index not in self.offsets or chunk.finish_reason or chunk.logprobs or self.shows_ids:
             return to_json(self.whole(index, chunk))
         # A token without text still gets its event, since benchmarks time tokens by them.
-        return f'{{"index":{index},"text":{to_json(chunk.text)},"logprobs":null,"finish_reason":null}}'
+        text = to_json(chunk.parts.text)
+        return f'{{"index":{index},"text":{text},"logprobs":null,"finish_reason":null}}'
 
     def extras(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
         return {}

@@ -8,9 +8,9 @@ from typing import Any
 import structlog
 
 from moray_coordinator.errors import InvalidRequest, UnknownModel
-from moray_coordinator.generation.request import Constraint
-from moray_coordinator.json_values import parse_json
 from moray_coordinator.model import ServedModel
+from moray_coordinator.text.grammar import Constraint
+from moray_coordinator.text.json_values import parse_json
 
 log = structlog.get_logger()
 

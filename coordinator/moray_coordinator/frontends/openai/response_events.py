@@ -35,18 +35,13 @@ class ResponseBuilder:
         return events
 
     def add(self, chunk: Chunk, reply: Reply) -> None:
-        # What carries on the open call comes before any text that followed the call.
-        calls = list(chunk.tool_calls)
-        if calls and not calls[0].id:
-            self._extend(calls.pop(0).arguments)
-        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
-            if text:
-                if not self._open or self._open["type"] != kind:
-                    self._begin(kind)
-                self._extend(text)
-        for call in calls:
-            self._begin("function_call", call_id=call.id, name=call.name)
-            self._extend(call.arguments)
+        for part in chunk.parts:
+            kind = "message" if part.kind == "text" else part.kind
+            if part.id:
+                self._begin("function_call", call_id=part.id, name=part.name)
+            elif kind != "call" and not (self._open and self._open["type"] == kind):
+                self._begin(kind)
+            self._extend(part.text)
         if chunk.finish_reason:
             self._finish(reply, cut_short=chunk.finish_reason == "length")
 

@@ -17,7 +17,7 @@ from moray_coordinator.errors import (
     Unavailable,
     UnknownModel,
 )
-from moray_coordinator.json_values import check_nesting
+from moray_coordinator.text.json_values import check_nesting
 
 COORDINATOR = web.AppKey("coordinator", Coordinator)
 MAX_BODY_BYTES = 16 * 2**20

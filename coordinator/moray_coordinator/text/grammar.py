@@ -4,16 +4,23 @@ A replica can therefore rebuild its state from the tokens alone, and need know n
 """
 
 import json
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.request import Constraint
-from moray_coordinator.json_values import checked_json
+from moray_coordinator.text.json_values import checked_json
 
 MAX_CONSTRAINT_BYTES = 2**20
 
 # Given free white space, a model can fill the whole context with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Constraint(NamedTuple):
+    """What the answer must look like."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    value: Any
+    field: str  # Where the client gave it, for errors.
 
 
 class GrammarBuilder:
