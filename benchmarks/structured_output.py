@@ -20,6 +20,7 @@ from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import Checkpoint, open_checkpoint
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
+from moray_worker.startup.start import start_engine
 
 RECORD = {
     "name": {"type": "string", "maxLength": 40},
@@ -78,7 +79,7 @@ def main() -> None:
     rows = max(counts) + 1
     # Prompts are one token long, so the start need not tune long prefills.
     limits = {"max_num_seqs": rows, "max_num_batched_tokens": max(rows, 128), "max_model_len": 1024}
-    engine = Engine.start(EngineSettings(model=arguments.model, load_format=arguments.load_format, **limits))
+    engine = start_engine(EngineSettings(model=arguments.model, load_format=arguments.load_format, **limits))
     for count in counts:
         without, with_schema = [], []
         for _ in range(3):

@@ -10,11 +10,11 @@ import openai
 import moray
 from moray_coordinator.frontends.http.server import serve_http
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.engine import Engine
 from moray_worker.service.channel import Followers
 from moray_worker.service.loop import EngineLoop
 from moray_worker.service.messages import describe
 from moray_worker.service.server import ReplicaService, serve
+from moray_worker.startup.start import start_engine
 from tests.coordinator.fake_replica import FakeReplica, serve_coordinator, serve_replica
 from tests.coordinator.harness import run
 
@@ -72,7 +72,7 @@ def scripted_server(folder, **options):
 @contextmanager
 def engine_server(folder):
     settings = EngineSettings(model=str(folder), device="cpu", max_num_seqs=8, max_model_len=1024)
-    loop = EngineLoop(Engine.start(settings))
+    loop = EngineLoop(start_engine(settings))
     info = describe(loop.engine.runner)
     service = ReplicaService(loop, Followers(socket.socket(), 1), info)
     replica, address = serve(service, "127.0.0.1")

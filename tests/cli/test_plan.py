@@ -10,8 +10,8 @@ from moray.cli.main import build_parser
 from moray.cli.server_flags import settings_from
 from moray_coordinator.settings import load_settings
 from moray_worker.contract.errors import StartupError
-from moray_worker.execution.engine import Engine
 from moray_worker.startup import memory
+from moray_worker.startup.start import start_engine
 from tests.cli.running import run_moray
 from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint
 from tests.support.gguf_files import q4_k_m, write_gguf, write_source
@@ -81,7 +81,7 @@ def test_the_plan_is_what_a_server_then_holds(tmp_path, monkeypatch, name):
     else:
         model = write_checkpoint(tmp_path, name)
     settings = load_settings({"model": str(model), "device": "cpu"})
-    [entry], runner = plan.make_report(settings, None)["plans"], Engine.start(settings.for_engine()).runner
+    [entry], runner = plan.make_report(settings, None)["plans"], start_engine(settings.for_engine()).runner
     # The plan allows every FP4 matrix a scale for each row, which shows in matrices this narrow.
     assert 1 <= entry["weight_bytes"] / runner.model.weight_bytes < 1.02
     assert entry["state_bytes_per_sequence"] == sum(tensor[0].nbytes for tensor in runner.caches.slot_tensors)
@@ -103,7 +103,7 @@ def test_a_refusal_at_start_quotes_the_plan_before_loading(monkeypatch, gib, cau
     [entry] = plan.make_report(settings, None)["plans"]
     quote = f"`moray plan` .* {gib}.00 GiB usable, {entry['weight_bytes'] / GIB:.2f} GiB of weights"
     with pytest.raises(StartupError, match=f"{cause}.*{quote}"):
-        Engine.start(settings.for_engine())
+        start_engine(settings.for_engine())
 
 
 def test_memory_sizes():

@@ -5,8 +5,8 @@ import torch
 
 from moray_worker.contract.request import Adjustments, Request, Sampling
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.engine import Engine
 from moray_worker.execution.grammars import Grammars
+from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
 from tests.worker.execution import adjusting
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(folder):
     limits = {"max_num_seqs": 4, "max_model_len": 320, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048}
-    return Engine.start(EngineSettings(model=str(folder), device="cuda", **limits))
+    return start_engine(EngineSettings(model=str(folder), device="cuda", **limits))
 
 
 def test_biases_penalties_and_min_tokens(engine):

@@ -11,12 +11,12 @@ from moray.cli.verify import verify
 from moray_kernels import KernelOptions, create_operations
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import open_checkpoint
-from moray_worker.execution.engine import Engine
 from moray_worker.layers.collectives import Group
 from moray_worker.startup import start
 from moray_worker.startup.loading import load_model
 from moray_worker.startup.memory import card_bytes_of
 from moray_worker.startup.memory_plan import plan_memory
+from moray_worker.startup.start import start_engine
 from tests.support import faults
 from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, real_config, write_checkpoint
 from tests.support.fp8 import quantize_fp8
@@ -131,7 +131,7 @@ def test_the_plan_leaves_about_as_much_for_caches_as_a_server_measures(tmp_path,
         start, "free_cache_bytes", lambda *given: measured.append(measure(*given)) or measured[0]
     )
     try:
-        Engine.start(settings)
+        start_engine(settings)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     print(f"planned {planned:,}, measured {measured[0]:,}")

@@ -13,10 +13,10 @@ from moray_kernels.cuda.operations import CudaOperations
 from moray_worker.contract.request import Request
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import open_checkpoint
-from moray_worker.execution.engine import Engine
 from moray_worker.layers.collectives import Group
 from moray_worker.layers.model import Model
 from moray_worker.startup.loading import load_model
+from moray_worker.startup.start import start_engine
 from tests.kernels.inputs import CPU, GPU
 from tests.support.checkpoints import REAL_CONFIGS, VARIANTS, real_config, write_checkpoint
 from tests.support.fp4 import quantize_llama
@@ -89,7 +89,7 @@ def assert_kernels_match(folder, prompts, outputs, *, exact_device, load_format=
         settings = EngineSettings(
             model=str(folder), load_format=load_format, enforce_eager=not graphs, **LIMITS
         )
-        engine = Engine.start(settings, ForcedKernels(KernelOptions(**options), GPU))
+        engine = start_engine(settings, ForcedKernels(KernelOptions(**options), GPU))
         assert bool(engine.runner.graphs) == graphs
         return torch.cat(forced_logits(engine, prompts, outputs))
 
@@ -179,7 +179,7 @@ def test_gpt_oss_120b_generates():
     if torch.cuda.mem_get_info()[0] < 75e9:
         pytest.skip("the card is too small")
     folder = str(REAL_CONFIGS / "gpt-oss-120b")
-    engine = Engine.start(
+    engine = start_engine(
         EngineSettings(model=folder, load_format="dummy", max_num_seqs=2, kv_cache_tokens=4096)
     )
     replies = generate(engine, [Request(i, random_prompt(300 + i, 201088), 32) for i in range(2)])

@@ -6,7 +6,7 @@ import torch
 from moray_worker.contract.request import Request, Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.cache_moves import Snapshots
-from moray_worker.execution.engine import Engine
+from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.worker.execution.driving import forced_logits, generate, random_prompt
 
@@ -19,7 +19,7 @@ PROMPT = random_prompt(70)
 def started(request, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
     limits = {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048}
-    engine = Engine.start(
+    engine = start_engine(
         EngineSettings(model=str(folder), mamba_ssu_algorithm="deferred", cpu_cache_size=0.05, **limits)
     )
     assert engine.runner.graphs

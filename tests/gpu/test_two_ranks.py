@@ -7,8 +7,8 @@ import torch
 
 from moray_worker.contract.request import Request, Sampling
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.engine import Engine
 from moray_worker.layers.collectives import Group
+from moray_worker.startup.start import start_engine
 from tests.end_to_end.live_server import LiveServer
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.ranks import load_on_cpu, sequence_logits
@@ -37,7 +37,7 @@ def test_two_ranks_match_one(tmp_path, family):
     flags = [part for name, value in LIMITS.items() for part in ("--" + name.replace("_", "-"), value)]
     sharing = {"MORAY_SHARE_ONE_GPU": "1"} if torch.cuda.device_count() == 1 else {}
     with LiveServer(folder, "--tensor-parallel-size", 2, *flags, environment=sharing) as server:
-        engine = Engine.start(EngineSettings(model=str(folder), **LIMITS))
+        engine = start_engine(EngineSettings(model=str(folder), **LIMITS))
         one = generate(
             engine, [Request(i, p, NEW_TOKENS, Sampling(logprobs=10)) for i, p in enumerate(prompts)]
         )

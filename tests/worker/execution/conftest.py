@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.engine import Engine
+from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
 
@@ -27,7 +27,7 @@ def tiny(tmp_path_factory):
         settings = EngineSettings(
             model=str(folder), device="cpu", max_num_seqs=4, max_model_len=320, max_num_batched_tokens=1024
         )
-        return SimpleNamespace(settings=settings, engine=Engine.start(settings), oracle=Oracle(folder))
+        return SimpleNamespace(settings=settings, engine=start_engine(settings), oracle=Oracle(folder))
 
     return load
 

@@ -9,12 +9,12 @@ from moray_kernels.cuda.tuning import LONGEST_TIMED, bucket, coarse_bucket
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.request import Reason, Request, Sampling
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.engine import Engine
 from moray_worker.execution.timing import TimingError, time_decode
 from moray_worker.layers.collectives import Group
 from moray_worker.scheduling import pools
 from moray_worker.scheduling.plan import PlanBuilder, Row
 from moray_worker.startup.graphs import graph_rows_up_to
+from moray_worker.startup.start import start_engine
 from moray_worker.startup.warm_up import warm_up
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.worker.execution.driving import (
@@ -157,11 +157,11 @@ def test_timing_runs_decode_steps_only_and_leaves_the_engine_usable(family):
 )
 def test_a_start_that_cannot_work_says_why(hybrid, flags, cause):
     with pytest.raises(StartupError, match=cause):
-        Engine.start(hybrid.settings.model_copy(update=flags))
+        start_engine(hybrid.settings.model_copy(update=flags))
 
 
 def test_weights_that_cannot_fit_are_refused_before_loading(monkeypatch):
     monkeypatch.setattr("moray_worker.startup.memory._available_host_bytes", lambda: 8 * 2**30)
     settings = EngineSettings(model=str(REAL_CONFIGS / "gpt-oss-20b"), load_format="dummy", device="cpu")
     with pytest.raises(StartupError, match=r"weights need .* 8\.0 GiB of host memory"):
-        Engine.start(settings)
+        start_engine(settings)

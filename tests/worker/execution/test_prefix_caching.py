@@ -7,8 +7,8 @@ import torch
 
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.request import Request, Sampling
-from moray_worker.execution.engine import Engine
 from moray_worker.execution.timing import time_decode
+from moray_worker.startup.start import start_engine
 from tests.worker.execution.driving import assert_greedy_like, generate, random_prompt, with_limits
 
 
@@ -119,7 +119,7 @@ def test_timing_on_noise_leaves_no_noise_cached(hybrid):
 
 @pytest.mark.parametrize("flags", [{"enable_prefix_caching": False}, {"mamba_cache_mode": "none"}])
 def test_either_flag_turns_it_off(hybrid, flags):
-    engine, request = Engine.start(hybrid.settings.model_copy(update=flags)), greedy(random_prompt(40))
+    engine, request = start_engine(hybrid.settings.model_copy(update=flags)), greedy(random_prompt(40))
     assert [ask(hybrid, engine, request).cached_tokens for _ in range(2)] == [0, 0]
     assert engine.runner.limits.slots == hybrid.settings.max_num_seqs
 
@@ -127,4 +127,4 @@ def test_either_flag_turns_it_off(hybrid, flags):
 def test_more_host_memory_than_there_is_is_refused(hybrid, monkeypatch):
     monkeypatch.setattr("moray_worker.startup.memory._available_host_bytes", lambda: 8 * 2**30)
     with pytest.raises(StartupError, match=r"--cpu-cache-size .* 8\.0 GiB"):
-        Engine.start(hybrid.settings.model_copy(update={"cpu_cache_size": 9}))
+        start_engine(hybrid.settings.model_copy(update={"cpu_cache_size": 9}))

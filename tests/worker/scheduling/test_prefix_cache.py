@@ -13,7 +13,7 @@ from moray_worker.contract.settings import EngineSettings
 from moray_worker.scheduling.moves import MoveKind
 from moray_worker.scheduling.pools import CacheSizes, Limits
 from moray_worker.scheduling.scheduler import Scheduler
-from moray_worker.scheduling.sizing import GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
+from moray_worker.startup.sizing import GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
 from tests.worker.scheduling.simulator import VOCAB, expected_output
 from tests.worker.scheduling.test_scheduler import Loop
 

@@ -4,15 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from moray_kernels import Operations
 from moray_worker.contract.request import Output
-from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.adjustments import LogitAdjuster
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
 from moray_worker.scheduling.plan import Plan
 from moray_worker.scheduling.scheduler import Scheduler, Step
-from moray_worker.startup.start import start_runner
 
 LogitProcessor = Callable[[Step, Tensor], None]
 """Changes a step's logits in place before the draw. Row `i` belongs to `step.sampling[i]`, whose tokens
@@ -31,11 +28,6 @@ class Engine:
         self._adjust = LogitAdjuster(runner.operations.device)
         self._publish = publish
         self._in_flight: tuple[Step, Staging] | None = None
-
-    @classmethod
-    def start(cls, settings: EngineSettings, operations: Operations | None = None) -> "Engine":
-        """An engine of one rank, in this process."""
-        return cls(start_runner(settings, operations))
 
     @property
     def busy(self) -> bool:

@@ -9,9 +9,9 @@ from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import Checkpoint
 from moray_worker.layers.shards import MixerShard, MlpShard, ModelShard, MoeShard
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, pages_for
-from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, size_pools, wanted_limits
 from moray_worker.startup.loading import plan_ranks
 from moray_worker.startup.memory import usable_bytes
+from moray_worker.startup.sizing import CPU_DEFAULTS, GPU_DEFAULTS, size_pools, wanted_limits
 
 GIB = 2**30
 

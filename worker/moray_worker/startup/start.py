@@ -10,9 +10,9 @@ from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import Checkpoint, open_checkpoint
 from moray_worker.execution.cache_moves import cache_sizes
+from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.layers.collectives import Group
-from moray_worker.scheduling.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools
 from moray_worker.startup.graphs import capture_graphs, graph_rows_up_to
 from moray_worker.startup.loading import load_model
 from moray_worker.startup.memory import (
@@ -23,6 +23,7 @@ from moray_worker.startup.memory import (
     free_cache_bytes,
 )
 from moray_worker.startup.memory_plan import MemoryPlan, plan_memory
+from moray_worker.startup.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools
 from moray_worker.startup.warm_up import Progress, largest_plans, warm_up
 
 log = structlog.get_logger()
@@ -53,6 +54,11 @@ def kernel_options(settings: EngineSettings, checkpoint: Checkpoint, device: tor
         philox_rounds=settings.mamba_cache_philox_rounds,
         portable=settings.portable_kernels,
     )
+
+
+def start_engine(settings: EngineSettings, operations: Operations | None = None) -> Engine:
+    """An engine of one rank, in this process."""
+    return Engine(start_runner(settings, operations))
 
 
 def start_runner(

@@ -4,7 +4,7 @@ import pytest
 
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.scheduling.sizing import GPU_DEFAULTS, size_pools, wanted_limits
+from moray_worker.startup.sizing import GPU_DEFAULTS, size_pools, wanted_limits
 
 FALCON_SLOT, FALCON_PAGE = 139_400_000, 45_056 * 16
 

@@ -13,7 +13,7 @@ from moray_worker.describe.gguf.hub import choose_file
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.ranks import logprobs_on_ranks
-from tests.worker.checkpoint.fake_hub import FakeHub
+from tests.worker.describe.fake_hub import FakeHub
 
 OPEN_EACH = """
 import json, sys
