@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from moray_kernels.batch import Batch, PrefillRow
-from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache, CacheLayout, MambaShape
+from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache, CacheLayout, CacheShape, MambaShape
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
 from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Rope, Routing, Sampling
@@ -21,6 +21,7 @@ __all__ = [
     "Batch",
     "Cache",
     "CacheLayout",
+    "CacheShape",
     "Experts",
     "KernelError",
     "KernelOptions",

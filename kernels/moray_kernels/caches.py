@@ -86,3 +86,6 @@ class MambaShape:
                 "pending_count": ((self.heads, row_groups), torch.int32),
             }
         return CacheLayout(False, tensors)
+
+
+CacheShape = AttentionShape | MambaShape

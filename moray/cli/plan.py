@@ -11,7 +11,7 @@ from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from moray_worker.startup.memory_plan import MemoryPlan
+    from moray_worker.startup.sizing import MemoryPlan
 
 HELP = "Say whether a model fits, and with which flags, from its config alone."
 
@@ -61,7 +61,7 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
 
     from moray_kernels import KernelError
     from moray_worker.describe.metadata import open_checkpoint
-    from moray_worker.startup.memory_plan import plan_memory
+    from moray_worker.startup.sizing import plan_memory
     from moray_worker.startup.start import kernel_options
 
     checkpoint = open_checkpoint(settings.model, weights=False)

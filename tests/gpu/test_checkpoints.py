@@ -15,7 +15,7 @@ from moray_worker.layers.collectives import Group
 from moray_worker.startup import start
 from moray_worker.startup.loading import load_model
 from moray_worker.startup.memory import card_bytes_of
-from moray_worker.startup.memory_plan import plan_memory
+from moray_worker.startup.sizing import plan_memory
 from moray_worker.startup.start import start_engine
 from tests.support import faults
 from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, real_config, write_checkpoint

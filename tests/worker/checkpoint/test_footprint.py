@@ -5,14 +5,13 @@ import torch
 
 from moray_kernels import KernelOptions, ReferenceOperations
 from moray_kernels.cuda import packing
+from moray_worker.checkpoint.cuts import Cut
 from moray_worker.checkpoint.dummy import DummySource
 from moray_worker.checkpoint.encodings import encoding_of
-from moray_worker.checkpoint.formats import Cut
-from moray_worker.checkpoint.reader import Loader
+from moray_worker.checkpoint.reader import Reader, held_bytes
 from moray_worker.describe.gguf.header import TENSOR_TYPES
 from moray_worker.describe.quantization import Fp8Tiles
 from moray_worker.describe.spec import Linear
-from moray_worker.layers.footprint import held_bytes
 from tests.support.ranks import CPU
 
 GGUF_TYPES = [name for name, kind in TENSOR_TYPES.items() if kind.block_values > 1]
@@ -21,7 +20,7 @@ GGUF_TYPES = [name for name, kind in TENSOR_TYPES.items() if kind.block_values >
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", Fp8Tiles(), Fp8Tiles(128, 128), *GGUF_TYPES], ids=str)
 def test_a_padded_matrix_takes_the_planned_bytes(scheme):
     cut = Cut(Linear("weight"), encoding_of(scheme), (100, 256), range(100), range(32, 192))
-    weights = Loader(DummySource(), ReferenceOperations(KernelOptions(), CPU)).weights(cut)
+    weights = Reader(DummySource(), ReferenceOperations(KernelOptions(), CPU)).weights(cut)
     assert weights.dequantize().std() == pytest.approx(256**-0.5, rel=0.35)
     recoded = packing._RECODERS[weights.format](weights)
     has_row_scales = recoded.factors is not None or weights.row_scales is not None

@@ -12,7 +12,7 @@ from moray_kernels import WeightFormat
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.layers.collectives import Group
-from moray_worker.layers.shards import MixerShard
+from moray_worker.layers.mixer import MixerShard
 from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.support.gguf_files import dequantized_copy, q4_k_m, write_gguf, write_source

@@ -1,8 +1,8 @@
 import pytest
 
-from moray_kernels import AttentionShape, Experts, KernelOptions, Matrix, Routing
+from moray_kernels import Experts, Matrix, Routing
 from moray_worker.layers.collectives import Group
-from moray_worker.layers.costs import cache_cost, experts_cost
+from moray_worker.layers.moe import experts_cost
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ranks import load_on_cpu
 
@@ -16,9 +16,10 @@ def test_one_token_reads_its_experts_and_many_read_all():
     assert experts_cost(layer, 500).moved_bytes == pytest.approx(2000)
 
 
-def test_a_window_bounds_what_attention_reads():
-    shape = AttentionShape(heads=64, kv_heads=8, head_size=64, scale=1, window=128)
-    assert cache_cost(shape, KernelOptions(), rows=3, context=5000).moved_bytes == 3 * 128 * 2048
+def test_a_window_bounds_what_attention_reads(tmp_path):
+    costs = load_on_cpu(write_checkpoint(tmp_path, "gpt-oss"), Group()).costs(rows=3, context=5000)
+    a_token = 2 * 2 * 64 * 4  # keys and values, KV heads, head size, float32
+    assert [cost.moved_bytes / (3 * a_token) for cost in costs if cost.part == "attention"] == [32, 5000]
 
 
 def test_a_step_of_falcon_reads_every_matrix_but_the_embedding(tmp_path):

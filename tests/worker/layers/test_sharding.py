@@ -8,7 +8,7 @@ import torch
 from moray_kernels import KernelOptions
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint
-from moray_worker.layers import ranges
+from moray_worker.layers import sharding
 from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import write_checkpoint, write_tensors
 from tests.support.fp4 import read_tensors
@@ -20,22 +20,22 @@ def test_every_head_has_one_rank_which_also_has_its_group():
         heads = groups * group_size
         if size > heads:
             continue
-        parts = [ranges.split_heads(heads, groups, rank, size) for rank in range(size)]
-        assert [head for part in parts for head in part.heads] == list(range(heads))
-        for part in parts:
+        parts = [sharding.split_heads(heads, groups, rank, size) for rank in range(size)]
+        assert [head for own, _ in parts for head in own] == list(range(heads))
+        for own, own_groups in parts:
             # This is how the kernels find a head's group among the rank's own.
-            each, rest = divmod(len(part.heads), len(part.groups))
+            each, rest = divmod(len(own), len(own_groups))
             assert each and not rest
-            for local, head in enumerate(part.heads):
-                assert part.groups[local // each] == head // group_size
+            for local, head in enumerate(own):
+                assert own_groups[local // each] == head // group_size
 
 
 def test_widths_are_covered_once_and_cut_on_block_edges():
     for width, unit, size in itertools.product((21, 1856, 2880), (1, 16, 32), range(1, 10)):
-        parts = [ranges.split_width(width, unit, rank, size) for rank in range(size)]
+        parts = [sharding.split_width(width, unit, rank, size) for rank in range(size)]
         assert [column for part in parts for column in part] == list(range(width))
         assert all(part.start % unit == 0 for part in parts if part)
-    assert [len(ranges.split_width(2880, 32, rank, 4)) for rank in range(4)] == [736, 736, 704, 704]
+    assert [len(sharding.split_width(2880, 32, rank, 4)) for rank in range(4)] == [736, 736, 704, 704]
 
 
 def second_block_output(folder, size, changes):
@@ -100,5 +100,11 @@ def test_planned_cache_bytes_are_those_allocated(tmp_path, name):
     (shard,) = plan_ranks(open_checkpoint(folder), 1)
     (caches,) = on_ranks(1, lambda group: load_on_cpu(folder, group).allocate_caches(3, 5))
     options = KernelOptions(dtype=torch.float32)
-    assert sum(tensor.nbytes for tensor in caches.slot_tensors) == 3 * shard.slot_bytes(options) > 0
-    assert sum(tensor.nbytes for tensor in caches.page_tensors) == 5 * shard.page_bytes(options) > 0
+    assert (
+        sum(tensor.nbytes for tensor in caches.slot_tensors)
+        == 3 * shard.cache_bytes(options, paged=False)
+        > 0
+    )
+    assert (
+        sum(tensor.nbytes for tensor in caches.page_tensors) == 5 * shard.cache_bytes(options, paged=True) > 0
+    )

@@ -7,8 +7,9 @@ import torch
 
 from moray_kernels import KernelOptions
 from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.layers.mixer import MixerShard
+from moray_worker.layers.moe import MoeShard
 from moray_worker.layers.rope import build_rope
-from moray_worker.layers.shards import MixerShard, MoeShard
 from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import REAL_CONFIGS
 
@@ -66,8 +67,8 @@ def test_ranks_together_read_and_hold_little_more_than_the_files(name):
 )
 def test_cache_bytes(name, kv_bytes, slot_megabytes):
     (shard,), options = plan(name), KernelOptions(ssu_algorithm="simple")
-    assert shard.page_bytes(options) == 16 * kv_bytes
-    assert shard.slot_bytes(options) / 1e6 == pytest.approx(slot_megabytes, rel=2e-3)
+    assert shard.cache_bytes(options, paged=True) == 16 * kv_bytes
+    assert shard.cache_bytes(options, paged=False) / 1e6 == pytest.approx(slot_megabytes, rel=2e-3)
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -83,7 +84,7 @@ def test_products_are_fused_and_aligned_for_the_kernels(name):
 
 
 def test_gpt_oss_yarn():
-    spec = plan("gpt-oss-20b")[0].blocks[0].body.attention.rope
+    spec = plan("gpt-oss-20b")[0].blocks[0].body.branches[0].spec.rope
     rope = build_rope(spec, 64, torch.device("cpu"))
     index = torch.arange(32)
     ramp = ((index - 8.09278) / (17.39802 - 8.09278)).clamp(0, 1)

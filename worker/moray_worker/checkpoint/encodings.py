@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
-from moray_worker.checkpoint.formats import Cut, Encoding, Storage
+from moray_worker.checkpoint.cuts import Cut, Encoding, Storage
 from moray_worker.checkpoint.gguf_blocks import GgufBlocks
 from moray_worker.checkpoint.source import Normal, Read
 from moray_worker.describe.quantization import Fp8Tiles, Scheme

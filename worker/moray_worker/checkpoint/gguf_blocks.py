@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
-from moray_worker.checkpoint.formats import Cut, Encoding, Storage
+from moray_worker.checkpoint.cuts import Cut, Encoding, Storage
 from moray_worker.checkpoint.source import Read, Records
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.gguf.header import TENSOR_TYPES

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moray_kernels import Weights
-from moray_worker.checkpoint.formats import Cut, Storage
+from moray_worker.checkpoint.cuts import Cut, Storage
 from moray_worker.contract.errors import StartupError
 
 _Way = Literal["rows", "interleaved", "columns", "experts"]

@@ -12,7 +12,7 @@ from moray_worker.describe.spec import AttentionSpec, Linear, MixerSpec, ModelSp
 
 def kv_scale_reads(spec: ModelSpec, source: Source) -> list[Read]:
     mixers = [block.body for block in spec.blocks if isinstance(block.body, MixerSpec)]
-    attentions = [mixer.attention for mixer in mixers if mixer.attention]
+    attentions = [each for mixer in mixers for each in mixer.branches if isinstance(each, AttentionSpec)]
     return [read for attention in attentions for read in _reads(attention, source) if read]
 
 
@@ -20,9 +20,9 @@ def with_kv_scales(spec: ModelSpec, source: Source) -> ModelSpec:
     """The cache has no scales, so keys and values are made smaller, and queries and outputs larger."""
     blocks = list(spec.blocks)
     for index, block in enumerate(blocks):
-        if isinstance(block.body, MixerSpec) and block.body.attention:
-            attention = _rescaled(block.body.attention, source)
-            blocks[index] = replace(block, body=replace(block.body, attention=attention))
+        if isinstance(mixer := block.body, MixerSpec):
+            branches = [_rescaled(b, source) if isinstance(b, AttentionSpec) else b for b in mixer.branches]
+            blocks[index] = replace(block, body=MixerSpec(tuple(branches)))
     return replace(spec, blocks=tuple(blocks))
 
 

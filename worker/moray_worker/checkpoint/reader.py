@@ -1,29 +1,35 @@
 """Turn the description of a rank's slices into tensors and prepared matrices on its device."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from moray_kernels import Matrix, Operations, Weights
-from moray_worker.checkpoint.formats import Cut
+from moray_kernels import Matrix, Operations, WeightFormat, Weights
+from moray_worker.checkpoint.cuts import Cut
 from moray_worker.checkpoint.joins import Join
 from moray_worker.checkpoint.source import Read, Source
 from moray_worker.checkpoint.table import Table
 
+Part = Read | Cut | Join
+"""A vector or a router, or a matrix."""
 
-class Loader:
+_GPU_TILE = 64
+"""The GPU pads a quantised matrix's rows and depth to multiples of this."""
+# For each 32 weights. The kernels have one layout for both sizes of INT8 block, and one for all FP8.
+_GPU_SCALE_BYTES = {"mxfp4": 1, "nvfp4": 2, "int4": 2, "int8": 4, "fp8": 2}
+
+
+class Reader:
     def __init__(self, source: Source, operations: Operations) -> None:
         self.operations = operations
         self.loaded_bytes = 0
         """What all that was returned takes on the device."""
         self._source = source
 
-    def vector(self, reads: Read | Sequence[Read]) -> Tensor:
+    def vector(self, *reads: Read) -> Tensor:
         """One slice, or several end to end, in float32."""
-        parts = [reads] if isinstance(reads, Read) else reads
-        vector = torch.cat([self._read(part) for part in parts]).float()
+        vector = torch.cat([self._read(read) for read in reads]).float()
         self.loaded_bytes += vector.nbytes
         return vector
 
@@ -65,20 +71,24 @@ def _release_temporaries() -> None:
     torch.cuda.empty_cache()  # It does nothing without a GPU.
 
 
-def parts_in(plan: object) -> Iterator[Read | Cut | Join]:
-    """Every vector and matrix anywhere in a tree of dataclasses and tuples."""
-    if isinstance(plan, Read | Cut | Join):
-        yield plan
-    elif isinstance(plan, tuple):
-        for item in plan:
-            yield from parts_in(item)
-    elif is_dataclass(plan):
-        yield from parts_in(tuple(getattr(plan, field.name) for field in fields(plan)))
+def reads_of(part: Part) -> Iterable[Read]:
+    return [part] if isinstance(part, Read) else (read for cut in part.cuts for read in cut.reads().values())
 
 
-def reads_in(plan: object) -> Iterator[Read]:
-    for part in parts_in(plan):
-        if isinstance(part, Read):
-            yield part
-        else:
-            yield from (read for cut in part.cuts for read in cut.reads().values())
+def held_bytes(part: Part, dtype: torch.dtype, *, on_gpu: bool) -> int:
+    """What a `Reader` will make of it, known before anything is read."""
+    if isinstance(part, Read):
+        is_gpu_router = on_gpu and len(part.shape) == 2
+        return part.elements * (part.dtype.itemsize if is_gpu_router else 4)
+    storage, (matrices, rows, depth) = part.storage, part.result_shape
+    vectors = any(cut.linear.bias for cut in part.cuts) + storage.has_row_scales
+    vector_bytes = 4 * vectors * matrices * rows
+    # The reference operations keep only stacks of experts quantised.
+    if storage.format is WeightFormat.DENSE or not (on_gpu or matrices > 1):
+        return matrices * rows * depth * dtype.itemsize + vector_bytes
+    if not on_gpu:
+        return storage.nbytes(matrices * rows * depth) + vector_bytes
+    rows, depth = (size + -size % _GPU_TILE for size in (rows, depth))
+    code_bytes = 16 if storage.format.is_four_bit else 32
+    scale_bytes = 4 if storage.offsets else _GPU_SCALE_BYTES[storage.format.value]
+    return matrices * rows * depth // 32 * (code_bytes + scale_bytes) + vector_bytes

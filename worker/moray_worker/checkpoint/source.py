@@ -1,4 +1,4 @@
-"""What the loader asks of a file format: slices of named tensors."""
+"""What the reader asks of a file format: slices of named tensors."""
 
 import math
 from abc import ABC, abstractmethod

@@ -1,9 +1,17 @@
 """An embedding table, which stays quantised: only the rows that are looked up are widened."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
+from moray_worker.checkpoint.joins import Join
+
+
+def table_bytes(plan: Join, dtype: torch.dtype) -> int:
+    count = math.prod(plan.result_shape)
+    return count * dtype.itemsize if plan.storage.format is WeightFormat.DENSE else plan.storage.nbytes(count)
 
 
 class Table:

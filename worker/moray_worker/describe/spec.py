@@ -93,10 +93,9 @@ class MambaSpec:
 
 @dataclass(frozen=True)
 class MixerSpec:
-    """Attention, Mamba-2, or the sum of both on one input."""
+    """The sum of its branches, which all read one input."""
 
-    attention: AttentionSpec | None = None
-    mamba: MambaSpec | None = None
+    branches: tuple[AttentionSpec | MambaSpec, ...]
 
 
 @dataclass(frozen=True)
@@ -118,16 +117,21 @@ class MlpSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoeSpec:
+class RouterSpec:
     experts: int
     top_k: int
-    expert: MlpSpec
-    router: Linear
-    float32_router: bool = False
+    linear: Linear
+    float32: bool = False
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     selection_bias: str | None = None
     normalize: bool = True
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    router: RouterSpec
+    expert: MlpSpec
     shared: MlpSpec | None = None
 
 

@@ -1,1 +1,1 @@
-"""The blocks that all families share. They compute only through `moray_kernels.Operations`."""
+"""One file for each kind of layer. They compute only through `moray_kernels.Operations`."""

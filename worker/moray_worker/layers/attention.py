@@ -1,23 +1,49 @@
-"""Attention, between its input and output products."""
+"""Attention, as a mixer's branch. It is divided by KV head, each with its query heads."""
 
 from torch import Tensor
 
-from moray_kernels import Attention, Batch, Cache
-from moray_worker.checkpoint.reader import Loader
+from moray_kernels import Attention, AttentionShape, Batch, Cache
+from moray_worker.checkpoint.source import Normal
+from moray_worker.describe.spec import AttentionSpec
+from moray_worker.layers.kind import BranchShard, Cost, Target
 from moray_worker.layers.rope import build_rope
-from moray_worker.layers.shards import AttentionShard
+from moray_worker.layers.sharding import Share, slice_of, span
+
+
+class AttentionShard(BranchShard):
+    name = "attention"
+    shape: AttentionShape
+
+    def __init__(self, spec: AttentionSpec, share: Share) -> None:
+        self.spec, size = spec, spec.head_size
+        heads, kv_heads = share.heads(spec.heads, spec.kv_heads, self.name)
+        self.shape = AttentionShape(
+            heads=len(heads), kv_heads=len(kv_heads), head_size=size, scale=spec.scale, window=spec.window
+        )
+        self.inputs = [share.by_rows(spec.query, spec.heads * size, span(heads, size))]
+        for linear in spec.key, spec.value:
+            self.inputs.append(share.by_rows(linear, spec.kv_heads * size, span(kv_heads, size)))
+        self.output = share.by_columns(spec.output, spec.heads * size, span(heads, size))
+        self.sinks = slice_of(spec.sinks, (spec.heads,), heads, Normal(0, 1)) if spec.sinks else None
+        self.parts = [self.sinks]
+
+    def load(self, target: Target) -> "AttentionBranch":
+        return AttentionBranch(self, target)
 
 
 class AttentionBranch:
-    def __init__(self, shard: AttentionShard, loader: Loader) -> None:
-        self._operations = loader.operations
-        self.shape = shape = shard.shape
-        self.output_width = shape.heads * shape.head_size
-        self._widths = [self.output_width, *[shape.kv_heads * shape.head_size] * 2]
-        self.input_width = sum(self._widths)
-        rope = build_rope(shard.rope, shape.head_size, loader.operations.device) if shard.rope else None
-        self._layer = Attention(shape, rope, loader.vector(shard.sinks) if shard.sinks else None)
+    def __init__(self, shard: AttentionShard, target: Target) -> None:
+        reader, spec = target.reader, shard.spec
+        self._operations = reader.operations
+        self._widths = [len(cut.rows) for cut in shard.inputs]
+        rope = build_rope(spec.rope, spec.head_size, reader.operations.device) if spec.rope else None
+        self._layer = Attention(shard.shape, rope, reader.vector(shard.sinks) if shard.sinks else None)
 
     def forward(self, projected: Tensor, cache: Cache, batch: Batch, out: Tensor) -> None:
         q, k, v = projected.split(self._widths, dim=1)
         self._operations.attention(q, k, v, self._layer, cache, batch, out)
+
+    def cost(self, rows: int, context: int) -> Cost:
+        shape, item_bytes = self._layer.shape, self._operations.options.kv_dtype.itemsize
+        tokens = rows * min(context, shape.window or context)
+        return Cost("attention", 2 * tokens * shape.kv_heads * shape.head_size * item_bytes)

@@ -1,53 +1,76 @@
-"""Attention, Mamba-2 or both, sharing one input product and one output product."""
+"""Branches that run side by side on one input, sharing one input product and one output product."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
 from moray_kernels import Batch, Cache
-from moray_worker.checkpoint.reader import Loader
-from moray_worker.layers.attention import AttentionBranch
-from moray_worker.layers.collectives import Group
-from moray_worker.layers.costs import Cost, cache_cost, product_cost
-from moray_worker.layers.mamba import MambaBranch
-from moray_worker.layers.shards import MixerShard
+from moray_worker.checkpoint.cuts import Cut
+from moray_worker.checkpoint.joins import Join
+from moray_worker.describe import spec as specs
+from moray_worker.layers.attention import AttentionShard
+from moray_worker.layers.kind import BodyShard, BranchShard, Cost, Target, product_costs
+from moray_worker.layers.mamba import MambaShard
+from moray_worker.layers.sharding import ROW_ALIGNMENT, Share
+
+_BRANCHES: dict[type, Callable[[Any, Share], BranchShard]] = {
+    specs.AttentionSpec: AttentionShard,
+    specs.MambaSpec: MambaShard,
+}
+
+
+class MixerShard(BodyShard):
+    """There is one product at each end, unless the matrices' formats keep them apart."""
+
+    def __init__(self, spec: specs.MixerSpec, share: Share) -> None:
+        self.branches = [_BRANCHES[type(branch)](branch, share) for branch in spec.branches]
+        self.name = " + ".join(branch.name for branch in self.branches)
+        cuts = [cut for branch in self.branches for cut in branch.inputs]
+        self.inputs = [Join("rows", tuple(run)) for _, run in groupby(cuts, lambda cut: cut.storage)]
+        rows = sum(len(cut.rows) for cut in cuts)
+        self.inputs[-1] = replace(self.inputs[-1], padding=-rows % ROW_ALIGNMENT)
+        outputs = tuple(branch.output for branch in self.branches)
+        joinable = len({cut.storage for cut in outputs}) == 1 and not outputs[0].storage.has_row_scales
+        self.outputs: Sequence[Cut | Join] = [Join("columns", outputs)] if joinable else outputs
+        self.parts = [*self.inputs, *self.outputs, *(part for each in self.branches for part in each.parts)]
+        self.activations = 2 * rows + sum(len(cut.columns) for cut in outputs)
+
+    def load(self, target: Target) -> "Mixer":
+        return Mixer(self, target)
 
 
 class Mixer:
-    def __init__(self, shard: MixerShard, loader: Loader, group: Group, epsilon: float, index: int) -> None:
-        self._operations = loader.operations
-        self._inputs = [loader.matrix(plan) for plan in shard.inputs]
-        self._outputs = [loader.matrix(plan) for plan in shard.outputs]
-        self.branches: list[AttentionBranch | MambaBranch] = []
-        if shard.attention:
-            self.branches.append(AttentionBranch(shard.attention, loader))
-        if shard.mamba:
-            self.branches.append(MambaBranch(shard.mamba, loader, group, epsilon, index))
+    def __init__(self, shard: MixerShard, target: Target) -> None:
+        self._operations = target.reader.operations
+        self._inputs = [target.reader.matrix(plan) for plan in shard.inputs]
+        self._outputs = [target.reader.matrix(plan) for plan in shard.outputs]
+        self._branches = [branch.load(target) for branch in shard.branches]
+        self._widths = [sum(len(cut.rows) for cut in branch.inputs) for branch in shard.branches]
+        self._output_widths = [len(branch.output.columns) for branch in shard.branches]
 
     def forward(self, x: Tensor, caches: Sequence[Cache], batch: Batch) -> Tensor:
-        """`caches` has one cache for each branch."""
         projected, inputs = _side_by_side(x, [matrix.rows for matrix in self._inputs])
         for matrix, out in zip(self._inputs, inputs, strict=True):
             self._operations.linear(x, matrix, out=out)
 
-        mixed, outputs = _side_by_side(x, [branch.output_width for branch in self.branches])
+        mixed, outputs = _side_by_side(x, self._output_widths)
         calls = []
-        for branch, cache, out in zip(self.branches, caches, outputs, strict=True):
-            calls.append(partial(branch.forward, projected[:, : branch.input_width], cache, batch, out))
-            projected = projected[:, branch.input_width :]
+        for branch, width, cache, out in zip(self._branches, self._widths, caches, outputs, strict=True):
+            calls.append(partial(branch.forward, projected[:, :width], cache, batch, out))
+            projected = projected[:, width:]
         self._operations.concurrently(calls)
 
         if len(self._outputs) == 1:
             return self._operations.linear(mixed, self._outputs[0])
-        first, second = map(self._operations.linear, outputs, self._outputs)
-        return first.add_(second)
+        return reduce(Tensor.add_, map(self._operations.linear, outputs, self._outputs))
 
     def costs(self, rows: int, context: int) -> Iterator[Cost]:
-        yield from (product_cost(matrix, rows) for matrix in (*self._inputs, *self._outputs))
-        yield from (
-            cache_cost(branch.shape, self._operations.options, rows, context) for branch in self.branches
-        )
+        yield from product_costs(rows, *self._inputs, *self._outputs)
+        yield from (branch.cost(rows, context) for branch in self._branches)
 
 
 def _side_by_side(like: Tensor, widths: list[int]) -> tuple[Tensor, Sequence[Tensor]]:

@@ -1,16 +1,52 @@
 """One rank's model. `forward` and `logits` never wait for the device, so CUDA graphs can capture them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from moray_kernels import Batch, Cache, Operations
+from moray_kernels import Batch, Cache, CacheShape, KernelOptions, Operations
+from moray_worker.checkpoint.reader import Part, held_bytes, reads_of
+from moray_worker.checkpoint.source import Read
+from moray_worker.checkpoint.table import table_bytes
 from moray_worker.describe.spec import ModelSpec
-from moray_worker.layers.block import Block
-from moray_worker.layers.costs import Cost
-from moray_worker.layers.stacks import allocate_stacked
-from moray_worker.layers.vocabulary import Vocabulary
+from moray_worker.layers.block import Block, BlockShard, NormShard
+from moray_worker.layers.caches import allocate_stacked
+from moray_worker.layers.kind import Cost
+from moray_worker.layers.sharding import Share
+from moray_worker.layers.vocabulary import Vocabulary, VocabularyShard
+
+
+class ModelShard:
+    """One rank's part of a model, as data: which slices it reads, and how it joins them. Needs no weights."""
+
+    def __init__(self, share: Share) -> None:
+        self.spec = spec = share.model
+        self.blocks = [BlockShard(each, replace(share, block=i)) for i, each in enumerate(spec.blocks)]
+        self.vocabulary = VocabularyShard(share)
+        self.final_norm = NormShard(spec.final_norm, spec, spec.final_norm_multiplier)
+
+    def reads(self) -> list[Read]:
+        return [read for part in (self.vocabulary.embedding, *self._parts()) for read in reads_of(part)]
+
+    def cache_shapes(self) -> list[CacheShape]:
+        return [branch.shape for block in self.blocks for branch in block.body.branches]
+
+    def weight_bytes(self, dtype: torch.dtype, *, on_gpu: bool = True) -> int:
+        """What this rank will hold, with plain matrices in `dtype`."""
+        table = table_bytes(self.vocabulary.embedding, dtype)
+        return table + sum(held_bytes(part, dtype, on_gpu=on_gpu) for part in self._parts())
+
+    def cache_bytes(self, options: KernelOptions, *, paged: bool) -> int:
+        """Of one page, or of one slot."""
+        layouts = (shape.cache_layout(options) for shape in self.cache_shapes())
+        return sum(layout.entry_bytes for layout in layouts if layout.paged == paged)
+
+    def _parts(self) -> Iterator[Part]:
+        """All but the embedding."""
+        in_blocks = (part for block in self.blocks for part in (block.norm.weight, *block.body.parts))
+        return filter(None, (self.vocabulary.head, *in_blocks, self.final_norm.weight))
 
 
 @dataclass(frozen=True)
@@ -47,13 +83,13 @@ class Model:
         return self.spec.hidden_size
 
     def allocate_caches(self, slots: int, pages: int) -> Caches:
-        layouts = [layout for block in self.blocks for layout in block.cache_layouts()]
+        layouts = [layout for block in self.blocks for layout in block.cache_layouts]
         device = self.operations.device
         fixed, slot_stacks = allocate_stacked([each for each in layouts if not each.paged], slots, device)
         paged, page_stacks = allocate_stacked([each for each in layouts if each.paged], pages, device)
         unused = {False: iter(fixed), True: iter(paged)}
         return Caches(
-            blocks=[[next(unused[each.paged]) for each in block.cache_layouts()] for block in self.blocks],
+            blocks=[[next(unused[each.paged]) for each in block.cache_layouts] for block in self.blocks],
             slot_tensors=[tensor for cache in fixed for tensor in cache.values()],
             page_tensors=[tensor for cache in paged for tensor in cache.values()],
             slot_stacks=slot_stacks,
@@ -63,7 +99,7 @@ class Model:
     def costs(self, rows: int, context: int) -> Iterator[Cost]:
         """Of one decode step on this rank."""
         for block in self.blocks:
-            yield from block.costs(rows, context)
+            yield from block.body.costs(rows, context)
         yield from self.vocabulary.costs(rows)
 
     def forward(

@@ -1,34 +1,54 @@
 """The embedding and the output head. Each rank holds the rows of some of the tokens."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moray_kernels import WeightFormat, Weights
-from moray_worker.checkpoint.reader import Loader
-from moray_worker.layers.collectives import Group
-from moray_worker.layers.costs import Cost, product_cost
-from moray_worker.layers.shards import VocabularyShard
+from moray_worker.checkpoint.joins import Join
+from moray_worker.layers.kind import Cost, Target, product_costs
+from moray_worker.layers.sharding import ROW_ALIGNMENT, Share
+
+
+class VocabularyShard:
+    def __init__(self, share: Share) -> None:
+        model = share.model
+        self.size = model.vocab_size
+        self.padded_rows = rows = -(-self.size // (share.size * ROW_ALIGNMENT)) * ROW_ALIGNMENT
+        """The head's rows, the same on every rank."""
+        self.tokens = range(self.size)[share.rank * rows : (share.rank + 1) * rows]
+        head = embedding = share.by_rows(model.embedding, self.size, self.tokens)
+        if not model.tied:
+            head = share.by_rows(replace(model.head, multiplier=1.0), self.size, self.tokens)
+        padding = rows - len(self.tokens)
+        # The extra row of zeros stands for the other ranks' tokens.
+        self.embedding = Join("rows", (embedding,), padding + (share.size > 1))
+        # A quantised head is repacked for the kernels, and so cannot share the table's memory.
+        shares_table = model.tied and embedding.storage.format is WeightFormat.DENSE
+        self.head = None if shares_table else Join("rows", (head,), padding)
 
 
 class Vocabulary:
-    def __init__(self, shard: VocabularyShard, loader: Loader, group: Group, vocab_size: int) -> None:
-        self._operations, self._group = loader.operations, group
+    def __init__(self, shard: VocabularyShard, target: Target) -> None:
+        reader, group = target.reader, target.group
+        self._operations, self._group = reader.operations, group
         self.own_tokens = shard.tokens
         self.own_padded_size = shard.padded_rows
         self.padded_size = shard.padded_rows * group.size
-        self._table = loader.table(shard.embedding)
+        self._table = reader.table(shard.embedding)
         if shard.head:
-            self._head = loader.matrix(shard.head)
+            self._head = reader.matrix(shard.head)
         else:
-            self._head = loader.operations.prepare(
+            self._head = reader.operations.prepare(
                 Weights(WeightFormat.DENSE, self._table.values[: shard.padded_rows])
             )
-        rows = torch.full((vocab_size,), len(self._table.values) - 1, dtype=torch.int32)
+        rows = torch.full((shard.size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
-        self._row_of_token = rows.to(loader.operations.device)
+        self._row_of_token = rows.to(reader.operations.device)
 
-    def costs(self, rows: int) -> tuple[Cost, Cost]:
-        return product_cost(self._head, rows), Cost("sampling", 4 * rows * self.own_padded_size)
+    def costs(self, rows: int) -> list[Cost]:
+        return [*product_costs(rows, self._head), Cost("sampling", 4 * rows * self.own_padded_size)]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = token_ids if self._group.size == 1 else self._row_of_token.index_select(0, token_ids)

@@ -7,12 +7,12 @@ from functools import cache
 import structlog
 
 from moray_kernels import KernelOptions, Operations
+from moray_worker.checkpoint.cuts import Encoding, tensor_names
 from moray_worker.checkpoint.dummy import DummySource
 from moray_worker.checkpoint.encodings import Dense, encoding_of
-from moray_worker.checkpoint.formats import Encoding, tensor_names
 from moray_worker.checkpoint.gguf_files import GgufSource
 from moray_worker.checkpoint.kv_scales import kv_scale_reads, with_kv_scales
-from moray_worker.checkpoint.reader import Loader
+from moray_worker.checkpoint.reader import Reader
 from moray_worker.checkpoint.safetensors_files import SafetensorsSource
 from moray_worker.checkpoint.source import Source
 from moray_worker.contract.errors import StartupError
@@ -20,9 +20,9 @@ from moray_worker.describe.metadata import Checkpoint, weight_files
 from moray_worker.describe.spec import Linear, MoeSpec
 from moray_worker.layers.block import Block
 from moray_worker.layers.collectives import Group
-from moray_worker.layers.model import Model
-from moray_worker.layers.sharding import Sharding
-from moray_worker.layers.shards import ModelShard
+from moray_worker.layers.kind import Target
+from moray_worker.layers.model import Model, ModelShard
+from moray_worker.layers.sharding import Share
 from moray_worker.layers.vocabulary import Vocabulary
 
 _log = structlog.get_logger(__name__)
@@ -43,7 +43,7 @@ def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
             raise StartupError(f"every expert's {linear.weight} must be quantised alike")
         return encoding_of(schemes.pop())
 
-    return [Sharding(checkpoint.spec, encoding, rank, size).shard() for rank in range(size)]
+    return [ModelShard(Share(checkpoint.spec, encoding, rank, size)) for rank in range(size)]
 
 
 def open_weights(
@@ -88,22 +88,19 @@ def load_model(
         _log.warning("--routing uniform picks experts at random, so the output is nonsense")
 
     progress("loading weights", 0.0)
-    loader = Loader(source, operations)
-    vocabulary = Vocabulary(shard.vocabulary, loader, group, spec.vocab_size)
+    target = Target(Reader(source, operations), group, uniform)
+    vocabulary = Vocabulary(shard.vocabulary, target)
     blocks = []
-    for index, block in enumerate(shard.blocks):
-        blocks.append(
-            Block(block, loader, group, epsilon=spec.norm_epsilon, index=index, uniform_routing=uniform)
-        )
+    for block in shard.blocks:
+        blocks.append(Block(block, target))
         progress("loading weights", len(blocks) / len(shard.blocks))
-    final_norm = loader.vector(shard.final_norm) * spec.final_norm_multiplier
     return Model(
         spec=spec,
         operations=operations,
         vocabulary=vocabulary,
         blocks=blocks,
-        final_norm=final_norm,
-        weight_bytes=loader.loaded_bytes,
-        slot_bytes=max(each.slot_bytes(operations.options) for each in shards),
-        page_bytes=max(each.page_bytes(operations.options) for each in shards),
+        final_norm=shard.final_norm.load(target),
+        weight_bytes=target.reader.loaded_bytes,
+        slot_bytes=max(each.cache_bytes(operations.options, paged=False) for each in shards),
+        page_bytes=max(each.cache_bytes(operations.options, paged=True) for each in shards),
     )

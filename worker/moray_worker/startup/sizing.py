@@ -1,15 +1,29 @@
-"""Divides free memory between the slot pool and the page pool."""
+"""What a rank's memory will hold, and how the rest is divided between the slot pool and the page pool.
+
+It is all arithmetic on the config: `moray plan` shows it, and a start relies on it.
+"""
 
 from dataclasses import dataclass, replace
 
+import torch
+
+from moray_kernels import KernelOptions
 from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
+from moray_worker.describe.metadata import Checkpoint
+from moray_worker.layers.model import ModelShard
 from moray_worker.scheduling.pools import PAGE_TOKENS, CacheSizes, Limits, pages_for
+from moray_worker.startup.loading import plan_ranks
+from moray_worker.startup.memory import usable_bytes
 
 _GIB = 2**30
 _SPARE_SLOTS_A_SEQUENCE = 4
 _USUAL_CONTEXT = 32768
 _PROMPT_TOKENS_BESIDE_DECODES = 4096
+# Attention's and cuBLAS's own workspaces, and the graphs' pool.
+_GPU_WORKSPACE_BYTES = 384 << 20
+# The logits, and the two copies that logprobs take. One of several ranks also keeps its own share apart.
+_LOGIT_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,75 @@ class Defaults:
 
 GPU_DEFAULTS = Defaults(sequences=512, step_tokens=8192, kv_cache_tokens=None)
 CPU_DEFAULTS = Defaults(sequences=32, step_tokens=512, kv_cache_tokens=16384)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """Bytes are those of the rank that needs most."""
+
+    settings: EngineSettings
+    size: int
+    wanted: Limits
+    usable_bytes: int
+    weight_bytes: int
+    working_bytes: int
+    """An estimate. A server on a GPU measures it once the weights are loaded."""
+    slot_bytes: int
+    page_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.usable_bytes - self.weight_bytes - self.working_bytes
+
+    def limits(self) -> Limits:
+        """The pools of a server with these settings. Raises TooLittleMemory as it would."""
+        return size_pools(self.settings, self.wanted, self.cache_bytes, self.slot_bytes, self.page_bytes)
+
+    def sequences_of(self, tokens: int) -> int:
+        """How many sequences of that length fit at once, if the pools are divided to suit."""
+        room = self.cache_bytes - self.slot_bytes - self.page_bytes  # Slot 0 and page 0.
+        return max(0, room // max(1, self.slot_bytes + pages_for(tokens) * self.page_bytes))
+
+    def summary(self) -> str:
+        return (
+            f"`moray plan` gives, for each rank at --tensor-parallel-size {self.size}: "
+            f"{self.usable_bytes / _GIB:.2f} GiB usable, {self.weight_bytes / _GIB:.2f} GiB of weights, "
+            f"about {self.working_bytes / _GIB:.2f} GiB of working memory, "
+            f"{self.slot_bytes / 2**20:.1f} MiB of state a sequence and "
+            f"{self.page_bytes / PAGE_TOKENS / 2**10:.1f} KiB of KV a token"
+        )
+
+
+def plan_memory(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    options: KernelOptions,
+    size: int,
+    card_bytes: int | None,
+) -> MemoryPlan:
+    """For `size` ranks, each on a GPU with `card_bytes` of memory, or, given None, on this host's CPU."""
+    on_gpu = card_bytes is not None
+    shards = plan_ranks(checkpoint, size)
+    wanted = wanted_limits(settings, GPU_DEFAULTS if on_gpu else CPU_DEFAULTS, checkpoint.max_positions)
+    working = _working_bytes(shards[0], size, wanted, options.dtype) + _GPU_WORKSPACE_BYTES if on_gpu else 0
+    return MemoryPlan(
+        settings=settings,
+        size=size,
+        wanted=wanted,
+        usable_bytes=usable_bytes(settings, card_bytes, size),
+        weight_bytes=max(shard.weight_bytes(options.dtype, on_gpu=on_gpu) for shard in shards),
+        working_bytes=working,
+        slot_bytes=max(shard.cache_bytes(options, paged=False) for shard in shards),
+        page_bytes=max(shard.cache_bytes(options, paged=True) for shard in shards),
+    )
+
+
+def _working_bytes(shard: ModelShard, size: int, limits: Limits, dtype: torch.dtype) -> int:
+    """The widest block's activations in the largest step, the logits, and the page table."""
+    widest = 4 * shard.spec.hidden_size + max(block.body.activations for block in shard.blocks)
+    logits = (_LOGIT_COPIES * size + (size > 1)) * limits.step_rows * shard.vocabulary.padded_rows
+    page_table = limits.slots * pages_for(limits.max_model_len)
+    return limits.step_tokens * widest * dtype.itemsize + 4 * (logits + page_table)
 
 
 def wanted_limits(settings: EngineSettings, defaults: Defaults, model_positions: int) -> Limits:

@@ -22,8 +22,14 @@ from moray_worker.startup.memory import (
     check_room_for_weights,
     free_cache_bytes,
 )
-from moray_worker.startup.memory_plan import MemoryPlan, plan_memory
-from moray_worker.startup.sizing import CPU_DEFAULTS, GPU_DEFAULTS, add_prefix_cache, size_pools
+from moray_worker.startup.sizing import (
+    CPU_DEFAULTS,
+    GPU_DEFAULTS,
+    MemoryPlan,
+    add_prefix_cache,
+    plan_memory,
+    size_pools,
+)
 from moray_worker.startup.warm_up import Progress, largest_plans, warm_up
 
 log = structlog.get_logger()

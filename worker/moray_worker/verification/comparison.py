@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moray_kernels import PAGE_TOKENS, Batch, KernelOptions, Operations, ReferenceOperations
-from moray_worker.checkpoint.reader import Loader
+from moray_kernels import PAGE_TOKENS, AttentionShape, Batch, KernelOptions, Operations, ReferenceOperations
+from moray_worker.checkpoint.reader import Reader
 from moray_worker.describe.metadata import Checkpoint
-from moray_worker.layers.block import Block
+from moray_worker.layers.block import Block, BlockShard
 from moray_worker.layers.collectives import Group
-from moray_worker.layers.shards import BlockShard, MixerShard, MoeShard
+from moray_worker.layers.kind import Target
+from moray_worker.layers.moe import MoeShard
 from moray_worker.layers.vocabulary import Vocabulary
 from moray_worker.startup.loading import open_weights
 
@@ -71,7 +72,8 @@ class Comparison:
     ) -> None:
         source, [self._shard] = open_weights(checkpoint, 1, fast.options, dummy=dummy)
         fast.start(self._shard.cache_shapes())
-        self._fast, self._reference = Loader(source, fast), Loader(source, _Reference(fast))
+        self._fast = Target(Reader(source, fast), Group())
+        self._reference = Target(Reader(source, _Reference(fast)), Group())
         self._dtype, self._spec = fast.options.dtype, self._shard.spec
         self._tokens = torch.tensor(token_ids, dtype=torch.int32, device=fast.device)
         prefill = len(token_ids) - _DECODE_STEPS
@@ -80,42 +82,34 @@ class Comparison:
         """Set once `parts` has ended."""
 
     def parts(self) -> Iterator[Part]:
-        update, residual = self._vocabulary().embed(self._tokens), None
+        update, residual = Vocabulary(self._shard.vocabulary, self._fast).embed(self._tokens), None
         hidden = self._reference_embedding()
         yield _measure("embedding", update, hidden)
-        for index, shard in enumerate(self._shard.blocks):
+        for shard in self._shard.blocks:
             given = hidden.to(self._dtype)
-            block = self._block(self._reference, shard, index)
+            block = Block(shard, self._reference)
             expected, _ = self._run(block, given.float(), None, [len(given)])
             del block
-            block = self._block(self._fast, shard, index)
+            block = Block(shard, self._fast)
             actual, _ = self._run(block, given, None, self._chunks)
             update, residual = self._run(block, update, residual, self._chunks)
             del block
             hidden = hidden + expected
             yield _measure(_name(shard), actual, expected, shard)
 
-        vocabulary, given = self._vocabulary(), hidden.to(self._dtype)
+        vocabulary, given = Vocabulary(self._shard.vocabulary, self._fast), hidden.to(self._dtype)
         expected = self._reference_logits(given.float())
         yield _measure("output head", self._logits(vocabulary, given, None), expected)
         logits = self._logits(vocabulary, update, residual)
         agreement = float((logits.argmax(-1) == expected.argmax(-1)).float().mean())
         self.outcome = Outcome(agreement, self._perplexity(logits), self._perplexity(expected))
 
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._shard.vocabulary, self._fast, Group(), self._spec.vocab_size)
-
-    def _block(self, loader: Loader, shard: BlockShard, index: int) -> Block:
-        return Block(shard, loader, Group(), epsilon=self._spec.norm_epsilon, index=index)
-
     def _run(
         self, block: Block, update: Tensor, residual: Tensor | None, chunks: list[int]
     ) -> tuple[Tensor, Tensor]:
         pages, device = -(-len(update) // PAGE_TOKENS), update.device
         page_table = torch.tensor([[0] * pages, range(pages, 0, -1)], dtype=torch.int32, device=device)
-        caches = [
-            layout.allocate(pages + 1 if layout.paged else 2, device) for layout in block.cache_layouts()
-        ]
+        caches = [layout.allocate(pages + 1 if layout.paged else 2, device) for layout in block.cache_layouts]
         results, start = [], 0
         for length in chunks:
             rows = ([(1, start)], []) if length == 1 else ([], [(1, start, length)])
@@ -127,9 +121,9 @@ class Comparison:
         updates, residuals = zip(*results, strict=True)
         return torch.cat(updates), torch.cat(residuals)
 
-    def _final_norm(self, loader: Loader, update: Tensor, residual: Tensor | None) -> Tensor:
-        weight = loader.vector(self._shard.final_norm) * self._spec.final_norm_multiplier
-        return loader.operations.add_rms_norm(update, residual, weight, self._spec.norm_epsilon)[0]
+    def _final_norm(self, target: Target, update: Tensor, residual: Tensor | None) -> Tensor:
+        norm = self._shard.final_norm
+        return target.reader.operations.add_rms_norm(update, residual, norm.load(target), norm.epsilon)[0]
 
     def _logits(self, vocabulary: Vocabulary, update: Tensor, residual: Tensor | None) -> Tensor:
         pieces = self._final_norm(self._fast, update, residual).split(self._chunks)
@@ -141,7 +135,7 @@ class Comparison:
         [cut] = ((vocabulary.head if head else None) or vocabulary.embedding).cuts
         for start in cut.rows[::_ROWS_AT_ONCE]:
             rows = cut.rows[start : start + _ROWS_AT_ONCE]
-            yield start, self._reference.weights(replace(cut, rows=rows)).dequantize()
+            yield start, self._reference.reader.weights(replace(cut, rows=rows)).dequantize()
 
     def _reference_embedding(self) -> Tensor:
         hidden = torch.zeros((len(self._tokens), self._spec.hidden_size), device=self._tokens.device)
@@ -166,16 +160,11 @@ def _measure(name: str, actual: Tensor, expected: Tensor, shard: BlockShard | No
     if isinstance(body, MoeShard) and errors.isfinite().all():
         errors[errors.topk(_EXCUSED_TIES).indices] = errors.median()
     prefill, decode = (float(e.square().mean().sqrt()) for e in errors.tensor_split([-_DECODE_STEPS]))
-    has_attention = isinstance(body, MixerShard) and body.attention is not None
-    is_mixer, is_finite = isinstance(body, MixerShard), bool(expected.isfinite().all())
-    return Part(name, is_mixer, has_attention, prefill, decode, float(errors.max()), is_finite)
+    branches, is_finite = body.branches if body else (), bool(expected.isfinite().all())
+    has_attention = any(isinstance(branch.shape, AttentionShape) for branch in branches)
+    return Part(name, bool(branches), has_attention, prefill, decode, float(errors.max()), is_finite)
 
 
 def _name(shard: BlockShard) -> str:
-    body = shard.body
-    if isinstance(body, MixerShard):
-        kind = " + ".join(name for name, has in (("attention", body.attention), ("Mamba", body.mamba)) if has)
-    else:
-        kind = "experts" if isinstance(body, MoeShard) else "MLP"
-    layer = re.findall(r"\.(\d+)\.", shard.norm.names[0])[0]
-    return f"layer {layer} {kind}"
+    layer = re.findall(r"\.(\d+)\.", shard.norm.weight.names[0])[0]
+    return f"layer {layer} {shard.body.name}"

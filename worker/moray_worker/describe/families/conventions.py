@@ -15,6 +15,7 @@ from moray_worker.describe.spec import (
     MlpSpec,
     ModelSpec,
     RopeSpec,
+    RouterSpec,
     YarnScaling,
 )
 
@@ -55,10 +56,10 @@ def layer_kinds(config: Config, field: str, known: Iterable[str]) -> list[str]:
     return kinds
 
 
-def expert_counts(config: Config, field: str) -> tuple[int, int]:
-    """How many experts there are, and how many serve each token."""
-    experts = config.count(field, maximum=_MAX_EXPERTS)
-    return experts, config.count("num_experts_per_tok", maximum=experts)
+def router(config: Config, module: str, count_field: str, *, bias: bool = False) -> RouterSpec:
+    experts = config.count(count_field, maximum=_MAX_EXPERTS)
+    top_k = config.count("num_experts_per_tok", maximum=experts)
+    return RouterSpec(experts=experts, top_k=top_k, linear=Linear.of(module, bias=bias))
 
 
 def attention(

@@ -50,4 +50,4 @@ def _mixer(config: Config, layer: str) -> MixerSpec:
         output_multiplier=config.number("ssm_out_multiplier"),
     )
     segments = tuple(config.numbers("ssm_multipliers", 5))
-    return MixerSpec(attention, replace(mamba, segment_multipliers=segments))
+    return MixerSpec((attention, replace(mamba, segment_multipliers=segments)))

@@ -30,7 +30,7 @@ def _blocks(config: Config) -> Iterator[BlockSpec]:
             window=config.count("sliding_window") if kind == "sliding_attention" else None,
             sinks=f"{layer}.self_attn.sinks",
         )
-        yield BlockSpec(f"{layer}.input_layernorm.weight", MixerSpec(attention))
+        yield BlockSpec(f"{layer}.input_layernorm.weight", MixerSpec((attention,)))
         yield BlockSpec(f"{layer}.post_attention_layernorm.weight", _moe(config, f"{layer}.mlp"))
 
 
@@ -38,7 +38,6 @@ def _moe(config: Config, module: str) -> MoeSpec:
     def stack(name: str) -> Linear:
         return Linear(f"{module}.experts.{name}", f"{module}.experts.{name}_bias", transposed=True)
 
-    experts, top_k = conventions.expert_counts(config, "num_local_experts")
     limit, alpha = config.number("swiglu_limit"), config.number("swiglu_alpha", 1.702)
     expert = MlpSpec(
         width=config.count("intermediate_size"),
@@ -46,5 +45,4 @@ def _moe(config: Config, module: str) -> MoeSpec:
         up=stack("gate_up_proj"),
         down=stack("down_proj"),
     )
-    router = Linear.of(f"{module}.router", bias=True)
-    return MoeSpec(experts=experts, top_k=top_k, expert=expert, router=router)
+    return MoeSpec(conventions.router(config, f"{module}.router", "num_local_experts", bias=True), expert)

@@ -39,7 +39,7 @@ def _blocks(config: Config) -> Iterator[BlockSpec]:
 def _mixer(config: Config, layer: str, kind: str) -> MixerSpec:
     residual = config.number("residual_multiplier")
     if kind in _MAMBA:
-        return MixerSpec(mamba=conventions.mamba(config, f"{layer}.mamba", output_multiplier=residual))
+        return MixerSpec((conventions.mamba(config, f"{layer}.mamba", output_multiplier=residual),))
     has_rope = config.choice("position_embedding_type", ("nope", "rope"), "nope") == "rope"
     attention = conventions.attention(
         config,
@@ -48,17 +48,15 @@ def _mixer(config: Config, layer: str, kind: str) -> MixerSpec:
         bias=config.flag("attention_bias", False),
         output_multiplier=residual,
     )
-    return MixerSpec(replace(attention, scale=config.number("attention_multiplier")))
+    return MixerSpec((replace(attention, scale=config.number("attention_multiplier")),))
 
 
 def _feed_forward(config: Config, layer: str) -> MlpSpec | MoeSpec:
     shared = _mlp(config, f"{layer}.shared_mlp", "shared_intermediate_size")
     if config.get("num_local_experts") == 0:
         return shared
-    experts, top_k = conventions.expert_counts(config, "num_local_experts")
-    expert = _mlp(config, f"{layer}.block_sparse_moe", "intermediate_size")
-    router = Linear.of(f"{layer}.block_sparse_moe.router.layer")
-    return MoeSpec(experts=experts, top_k=top_k, expert=expert, router=router, shared=shared)
+    router = conventions.router(config, f"{layer}.block_sparse_moe.router.layer", "num_local_experts")
+    return MoeSpec(router, _mlp(config, f"{layer}.block_sparse_moe", "intermediate_size"), shared)
 
 
 def _mlp(config: Config, module: str, width_field: str) -> MlpSpec:

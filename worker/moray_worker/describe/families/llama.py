@@ -17,5 +17,5 @@ def _blocks(config: Config) -> Iterator[BlockSpec]:
         layer = f"model.layers.{index}"
         attention = conventions.attention(config, f"{layer}.self_attn", rope=rope, bias=bias)
         mlp = conventions.gated_mlp(config, f"{layer}.mlp")
-        yield BlockSpec(f"{layer}.input_layernorm.weight", MixerSpec(attention))
+        yield BlockSpec(f"{layer}.input_layernorm.weight", MixerSpec((attention,)))
         yield BlockSpec(f"{layer}.post_attention_layernorm.weight", mlp)

@@ -1,6 +1,7 @@
 """Nemotron-H: each layer is one of Mamba-2, attention without RoPE, an MLP or a mixture of experts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from moray_worker.describe.config import Config
 from moray_worker.describe.families import conventions
@@ -43,12 +44,12 @@ def _mamba(config: Config, module: str) -> MixerSpec:
         state_size_field="ssm_state_size",
         conv_bias_field="use_conv_bias",
     )
-    return MixerSpec(mamba=mamba)
+    return MixerSpec((mamba,))
 
 
 def _attention(config: Config, module: str) -> MixerSpec:
     config.expect(attention_bias=False, sliding_window=None)
-    return MixerSpec(conventions.attention(config, module, rope=None))
+    return MixerSpec((conventions.attention(config, module, rope=None),))
 
 
 def _mlp(config: Config, module: str, width_field: str = "intermediate_size") -> MlpSpec:
@@ -63,19 +64,17 @@ def _mlp(config: Config, module: str, width_field: str = "intermediate_size") ->
 
 def _moe(config: Config, module: str) -> MoeSpec:
     config.expect(n_group=1, topk_group=1, n_shared_experts=1, moe_latent_size=None)
-    experts, top_k = conventions.expert_counts(config, "n_routed_experts")
-    return MoeSpec(
-        experts=experts,
-        top_k=top_k,
-        expert=_mlp(config, f"{module}.experts.{EXPERT}", "moe_intermediate_size"),
-        shared=_mlp(config, f"{module}.shared_experts", "moe_shared_expert_intermediate_size"),
-        router=Linear.of(f"{module}.gate"),
-        float32_router=True,
+    router = replace(
+        conventions.router(config, f"{module}.gate", "n_routed_experts"),
+        float32=True,
         scoring="sigmoid",
         selection_bias=f"{module}.gate.e_score_correction_bias",
         normalize=config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor"),
     )
+    expert = _mlp(config, f"{module}.experts.{EXPERT}", "moe_intermediate_size")
+    shared = _mlp(config, f"{module}.shared_experts", "moe_shared_expert_intermediate_size")
+    return MoeSpec(router, expert, shared)
 
 
 # The published pattern's letters, and the names that transformers has written for them.

@@ -33,6 +33,12 @@ class Storage(NamedTuple):
         """Matrices that may each have their own scale for a row cannot be put side by side."""
         return self.format in (WeightFormat.MXFP4, WeightFormat.NVFP4, WeightFormat.FP8)
 
+    def nbytes(self, count: int) -> int:
+        """Of so many quantised weights as they are loaded, before a backend repacks them."""
+        scale_bytes = 1 if self.format in (WeightFormat.MXFP4, WeightFormat.NVFP4) else 4
+        scales = 0 if self.block == 1 else count // self.block * (1 + self.offsets)
+        return (count // 2 if self.format.is_four_bit else count) + scales * scale_bytes
+
 
 class Encoding(ABC):
     """How one weight format stores a matrix as tensors, whatever file holds them."""
