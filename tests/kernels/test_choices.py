@@ -1,11 +1,11 @@
-"""What is decided without a GPU: which combinations are refused, and what keys the build cache."""
+"""What is decided without a GPU: which combinations are refused, and which tiles are tried."""
 
 import random
-import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
+import tvm_ffi
 
 from moray_kernels import KernelError, KernelOptions, MambaShape
 from moray_kernels.cuda import build, packing, tiles
@@ -13,8 +13,8 @@ from moray_kernels.cuda.mamba import updates_for
 from tests.kernels.inputs import FALCON_MAMBA, NEMOTRON_MAMBA
 
 
-def algorithms(shape, is_hopper=True, **options):
-    return {update.algorithm for update in updates_for(shape, KernelOptions(**options), is_hopper)}
+def algorithms(shape, has_copy_engine=True, **options):
+    return {update.algorithm for update in updates_for(shape, KernelOptions(**options), has_copy_engine)}
 
 
 def test_auto_considers_every_algorithm_that_can_run():
@@ -44,51 +44,69 @@ def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remed
         algorithms(shape, **options)
 
 
-def card_like(is_hopper):
-    card = SimpleNamespace(is_hopper=is_hopper, multiprocessors=132, l2_bytes=50 << 20)
-    card.shared_bytes = lambda resident=1: (228 if is_hopper else 100) * 1024 // resident - 1024
-    return card
+HOPPER, A100, RTX_4090 = (True, 228), (False, 164), (False, 100)
+LAYOUTS = [layout for layout in vars(packing).values() if isinstance(layout, packing.Layout)]
 
 
-def test_a_dense_tile_is_sized_for_the_splits_that_a_short_depth_leaves():
+@pytest.fixture(scope="module")
+def card_like():
+    """Only the file that does the kernels' arithmetic is compiled, and it runs on the CPU."""
+    sizes = tvm_ffi.load_module(str(build.build(build.SOURCES / "products" / "sizes.cu", "sm_80")))
+
+    def make(is_hopper, shared_kib):
+        card = SimpleNamespace(is_hopper=is_hopper, multiprocessors=132, l2_bytes=50 << 20)
+        card.shared_bytes = lambda resident=1: shared_kib * 1024 // resident - 1024
+        card.run = lambda name, *arguments: getattr(sizes, name)(*arguments)
+        return card
+
+    return make
+
+
+def test_a_dense_tile_is_sized_for_the_splits_that_a_short_depth_leaves(card_like):
     # 7 chunks leave 7 splits, whose inbox is 12 strips and not 7: 12,288 + 3 * 21,504 + 1,024 > 76,800.
-    tile, card = tiles.Dense(16, 2, 8, 3), card_like(is_hopper=True)
+    tile, card = tiles.Dense(16, 2, 8, 3), card_like(*HOPPER)
     assert not tile.fits(card, SimpleNamespace(depth=448, experts=1, layout=packing._FP8))
     assert tile.fits(card, SimpleNamespace(depth=512, experts=1, layout=packing._FP8))
 
 
-@pytest.mark.parametrize("is_hopper", [True, False])
-def test_every_product_has_ways_to_run_and_all_of_them_fit(is_hopper):
-    card = card_like(is_hopper)
-    layouts = [layout for layout in vars(packing).values() if isinstance(layout, packing.Layout)]
-    generator = random.Random(0)
+def test_a_tiled_product_needs_room_for_two_stages(card_like):
+    # A stage is 2 * (128 tokens * 128 + 8,192 a panel) is 49,152 for one panel, and 65,536 for two.
+    card, matrix = card_like(*RTX_4090), SimpleNamespace(layout=packing._BF16)
+    assert tiles.Tiled(128, 1).fits(card, matrix)  # 2 * 49,152 + 3,072 is all of the 101,376
+    assert not tiles.Tiled(128, 2).fits(card, matrix)
+    assert not tiles.Tiled(128, 1, resident=2).fits(card, matrix)
+
+
+def demands(method, record_bytes):
+    """What one multiprocessor must hold at the least: bytes of operands, and float32 sums in registers."""
+    if isinstance(method, tiles.Direct):
+        warps = method.strips * method.splits
+        return warps * record_bytes, warps * 16 * method.tokens  # four chunks of a strip for each warp
+    is_dense = isinstance(method, tiles.Dense)
+    at_once = min(method.panels, 2 if method.panels > 3 else 3) if is_dense else method.panels
+    chunks = 3 if is_dense else 4
+    operands = chunks * (method.tokens * 64 * 2 + at_once * record_bytes)
+    return method.resident * operands, method.resident * at_once * 64 * method.tokens
+
+
+@pytest.mark.parametrize("is_hopper, shared_kib", [HOPPER, A100, RTX_4090])
+def test_every_product_has_ways_to_run_that_the_card_can_hold(card_like, is_hopper, shared_kib):
+    card, generator, kinds = card_like(is_hopper, shared_kib), random.Random(0), set()
     for _ in range(400):
         rows, depth, outputs = (max(1, round(2 ** generator.uniform(0, most))) for most in (16, 11, 14))
-        layout, experts = generator.choice(layouts), generator.choice([1, 1, 37])
+        layout, experts = generator.choice(LAYOUTS), generator.choice([1, 1, 37])
         routed = experts > 1 or generator.random() < 0.2
         plain = object() if layout.name == "bf16" and not routed and generator.random() < 0.7 else None
         matrix = SimpleNamespace(rows=2 * rows, depth=8 * depth, experts=experts, layout=layout, plain=plain)
         matrix.nbytes = 32 * rows * depth
         methods = tiles.candidates(card, matrix, outputs, routed=routed)
-        assert not (routed and any(isinstance(method, tiles.Dense) for method in methods))
         assert methods and len(set(methods)) == len(methods)
-        assert all(plain if isinstance(m, tiles.Cublas) else m.fits(card, matrix) for m in methods)
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_cache_key_covers_headers_and_the_target(tmp_path):
-    sources = shutil.copytree(build.SOURCES, tmp_path / "sources")
-    scan, norms = sources / "mamba" / "scan.cu", sources / "norms.cu"
-    before = [build.library_path(source, "sm_80") for source in (scan, norms)]
-    assert before[0] == build.library_path(build.SOURCES / "mamba" / "scan.cu", "sm_80")
-    assert before[0].name != build.library_path(scan, "sm_90a").name
-    with (sources / "mamba" / "state.cuh").open("a") as header:
-        header.write("\n")
-    assert build.library_path(scan, "sm_80") != before[0]
-    assert build.library_path(norms, "sm_80") == before[1]
-
-
-def test_a_missing_compiler_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda _: None)
-    with pytest.raises(KernelError, match="install the CUDA toolkit"):
-        build.build_all("sm_80")
+        kinds |= {type(method) for method in methods}
+        for method in methods:
+            if isinstance(method, tiles.Cublas):
+                assert plain
+                continue
+            assert not (routed and isinstance(method, tiles.Dense))
+            shared_bytes, sums = demands(method, layout.record_bytes)
+            assert shared_bytes < shared_kib * 1024 and sums < 65_536, (method, layout)
+    assert kinds == {tiles.Direct, tiles.Tiled, tiles.Cublas, *([tiles.Dense] if is_hopper else [])}

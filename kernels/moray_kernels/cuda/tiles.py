@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.packing import CHUNK_DEPTH, PANEL_ROWS, PackedMatrix
 
-_TILED_STATIC_BYTES = 3 * 1024
 _DIRECT_WARP_BYTES = 8 * 1024  # the most in any format
 _STRIP_ROWS = 16
 _DENSE_TOKENS = range(16, 161, 16)
@@ -45,8 +44,8 @@ class Tiled:
     """Blocks on each multiprocessor."""
 
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
-        stage = 2 * (self.tokens * 2 * CHUNK_DEPTH + self.panels * matrix.layout.record_bytes)
-        return 2 * math.ceil(stage / 1024) * 1024 + _TILED_STATIC_BYTES <= card.shared_bytes(self.resident)
+        room = card.shared_bytes(self.resident)
+        return bool(card.run("tiled_fits", matrix.layout.record_bytes, self.tokens, self.panels, room))
 
 
 @dataclass(frozen=True)
@@ -59,30 +58,10 @@ class Dense:
     resident: int = 1
     """Each block takes this share of a multiprocessor's shared memory."""
 
-    @property
-    def rounds(self) -> int:
-        """Large tiles go through their panels as many at a time as the registers allow."""
-        return math.ceil(self.panels / (4 if self.tokens <= 128 else 3)) if self.tokens > 96 else 1
-
-    @property
-    def warpgroups(self) -> int:
-        return math.ceil(self.panels / self.rounds)
-
-    @property
-    def most_resident(self) -> int:
-        """What the registers allow."""
-        registers = 64 if self.tokens <= 32 else 80 if self.tokens <= 64 else 96 if self.tokens <= 96 else 128
-        return 4 * (512 // registers) // (4 * self.warpgroups + 1)
-
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
-        if not card.is_hopper or matrix.experts > 1 or self.warpgroups > 4:
-            return False
-        chunks = 2 if self.tokens <= 32 and matrix.layout.name != "bf16" else 1
-        stage = chunks * (self.tokens * 2 * CHUNK_DEPTH + self.warpgroups * matrix.layout.record_bytes)
-        splits = min(self.splits, math.ceil(matrix.depth / CHUNK_DEPTH))  # each needs some work
-        inbox = math.ceil(4 * self.warpgroups / splits) * (splits - 1) * self.tokens * _STRIP_ROWS * 4
-        needed = 1024 * (3 * math.ceil(stage / 1024) + 1) + inbox
-        return (self.rounds == 1 or self.splits == 1) and needed <= card.shared_bytes(self.resident)
+        weights = matrix.layout.record_bytes, math.ceil(matrix.depth / CHUNK_DEPTH)
+        tile = self.tokens, self.panels, self.splits, card.shared_bytes(self.resident)
+        return card.is_hopper and matrix.experts == 1 and card.run("dense_fits", *weights, *tile)
 
 
 @dataclass(frozen=True)
@@ -119,17 +98,19 @@ def _dense(card: Card, matrix: PackedMatrix, tokens: int) -> list[Dense]:
     cycles = {}
     for size, width in itertools.product(_tightest(tokens, _DENSE_TOKENS), _tightest(panels, _DENSE_PANELS)):
         tiles = math.ceil(panels / width) * math.ceil(tokens / size)
+        warpgroups = card.run("dense_warpgroups", size, width)
+        most_resident = card.run("dense_most_resident", size, warpgroups)
         too_few = tiles < card.multiprocessors * (2 if size <= 64 else 1)
         for splits in (1, 2, 3, 4, 6, 8) if too_few else (1,):
             usable = card.multiprocessors * (0.9 if splits > 2 else 1)  # large clusters leave gaps
             each = math.ceil(tiles * splits / usable)
             # Room to spare lets the next kernel's blocks start early, but shortens the ring.
             # A small tile can gain from a short ring even where registers allow no second block.
-            most = max(2 if size <= 64 and each == 1 else 1, Dense(size, width).most_resident)
+            most = max(2 if size <= 64 and each == 1 else 1, most_resident)
             for resident in {min(most, share) for share in (2 * each, each + 1, each, 1)}:
                 tile = Dense(size, width, splits, resident)
                 if splits <= chunks and tile.fits(card, matrix):
-                    cycles[tile] = _dense_cycles(tile, chunks, each)
+                    cycles[tile] = _dense_cycles(tile, warpgroups, chunks, each)
     return sorted(cycles, key=cycles.__getitem__)[: 32 if tokens <= 128 else 10]
 
 
@@ -138,13 +119,13 @@ def _tightest(total: int, sizes: range) -> list[int]:
     return sorted({math.ceil(total / size): size for size in reversed(sizes)}.values())
 
 
-def _dense_cycles(tile: Dense, chunks: int, each: int) -> float:
+def _dense_cycles(tile: Dense, warpgroups: int, chunks: int, each: int) -> float:
     """An estimate, fitted to an H200's timings, for a multiprocessor that gets `each` blocks."""
-    together = min(each, tile.resident)
-    idle = tile.rounds * tile.warpgroups - tile.panels
+    together, rounds = min(each, tile.resident), math.ceil(tile.panels / warpgroups)
+    idle = rounds * warpgroups - tile.panels
     multiplying = together * (tile.panels + 0.3 * idle) * max(1.8 * tile.tokens, 80 + 1.1 * tile.tokens)
-    fetching = tile.rounds * (90 + together * tile.tokens / 3)
-    ending = 3600 * tile.rounds + 11 * together * tile.tokens * tile.panels * (1 - 1 / tile.splits)
+    fetching = rounds * (90 + together * tile.tokens / 3)
+    ending = 3600 * rounds + 11 * together * tile.tokens * tile.panels * (1 - 1 / tile.splits)
     starting = 1100 * math.ceil(each / tile.resident) + (900 if tile.resident < 2 * each else 0)
     return starting + each / together * (math.ceil(chunks / tile.splits) * (multiplying + fetching) + ending)
 

@@ -124,7 +124,7 @@ struct Multiplier {
   MORAY_INLINE void run() {
     for (;; query_ring.advance()) {
       query_ring.wait_until_filled();
-      const Work work = memory.work[query_ring.index].in_uniform_registers();
+      const Work work = memory.work[query_ring.index()].in_uniform_registers();
       if (!work.exists()) break;
       load_queries(work);
       query_ring.drained().arrive();

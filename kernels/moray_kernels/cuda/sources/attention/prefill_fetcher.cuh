@@ -138,7 +138,7 @@ struct Fetcher {
   MORAY_INLINE void fetch_queries(const Work& work) {
     queries.wait_until_drained();
     if (threadIdx.x == 0) {
-      memory.work[queries.index] = work;
+      memory.work[queries.index()] = work;
       queries.filled().arrive();
     }
     if (work.exists()) {

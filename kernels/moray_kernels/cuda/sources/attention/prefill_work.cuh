@@ -4,6 +4,7 @@
 // those, so any number of heads to a KV head fills the tensor cores, and few tokens straddle the causal diagonal.
 #pragma once
 
+#include "../common/ring.cuh"
 #include "../common/warpgroup.cuh"
 #include "cache.cuh"
 
@@ -70,23 +71,17 @@ struct Schedule {
   }
 };
 
-// One thread's place in a ring of tiles. Each tile has two barriers, `filled` and `drained`.
+// A ring whose stages are each one matrix.
 template <int Tiles, int TileRows, int D>
-struct Ring {
-  uint32_t tiles, barriers;
-  int index = 0, phase = 0;
+struct TileRing : Ring<> {
+  static MORAY_INLINE RingShape shape() { return {Tiles, TileRows * D * 2}; }
 
-  MORAY_INLINE SharedMatrix<TileRows> tile() const { return {tiles + index * TileRows * D * 2}; }
-  MORAY_INLINE Barrier filled() const { return {barriers + 16 * index}; }
-  MORAY_INLINE Barrier drained() const { return {barriers + 16 * index + 8}; }
+  MORAY_INLINE TileRing(const void* tiles, const void* barriers) : Ring(first(tiles, barriers, shape())) {}
+  MORAY_INLINE SharedMatrix<TileRows> tile() const { return {memory}; }
+  MORAY_INLINE int index() const { return Tiles - remaining; }
+  MORAY_INLINE void advance() { Ring::advance(shape()); }
   MORAY_INLINE void prepare(int fillers, int drainers) const {
-    const Ring mine{tiles, barriers, int(threadIdx.x)};
-    if (threadIdx.x < Tiles) mine.filled().expect_arrivals(fillers), mine.drained().expect_arrivals(drainers);
-  }
-  MORAY_INLINE void wait_until_filled() const { filled().wait(phase); }
-  MORAY_INLINE void wait_until_drained() const { drained().wait(phase ^ 1); }
-  MORAY_INLINE void advance() {
-    if (++index == Tiles) index = 0, phase ^= 1;
+    if (threadIdx.x < Tiles) ahead(threadIdx.x, shape()).expect_arrivals(fillers, drainers);
   }
 };
 
@@ -102,8 +97,8 @@ struct Plan {
   static constexpr bool kFp8 = std::is_same_v<Kv, fp8>;
   static constexpr int kStagingRows = kFp8 ? kKeys : 0;  // where a tile of keys and one of values land as FP8
   static constexpr int kKvTiles = std::min(8, (kMostBytes / kRowBytes - kQueryTiles * kQueries - kStagingRows) / kKeys);
-  using QueryRing = Ring<kQueryTiles, kQueries, D>;
-  using KvRing = Ring<kKvTiles, kKeys, D>;  // keys and values alternate
+  using QueryRing = TileRing<kQueryTiles, kQueries, D>;
+  using KvRing = TileRing<kKvTiles, kKeys, D>;  // keys and values alternate
 
   struct Memory {
     uint8_t queries[kQueryTiles][kQueries][kRowBytes], keys_and_values[kKvTiles][kKeys][kRowBytes];
@@ -112,9 +107,8 @@ struct Plan {
     Work work[kQueryTiles];
     int tickets[2];
 
-    static MORAY_INLINE uint32_t address_of(const void* part) { return same_in_warp(shared_address(part)); }
-    MORAY_INLINE QueryRing query_ring() const { return {address_of(queries), address_of(query_barriers)}; }
-    MORAY_INLINE KvRing kv_ring() const { return {address_of(keys_and_values), address_of(kv_barriers)}; }
+    MORAY_INLINE QueryRing query_ring() const { return {queries, query_barriers}; }
+    MORAY_INLINE KvRing kv_ring() const { return {keys_and_values, kv_barriers}; }
   };
 };
 

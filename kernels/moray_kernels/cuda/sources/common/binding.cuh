@@ -32,6 +32,9 @@ constexpr bool kHopper = true;
 constexpr bool kHopper = false;
 #endif
 
+// The most that a block may take on an RTX 4090 or 5090.
+constexpr int kSmallestSharedBytes = 99 * 1024;
+
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // Division by a number that the host knows, as one multiplication: the GPU has no instruction to divide.
@@ -122,6 +125,13 @@ void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes,
   int device;
   check(cudaGetDevice(&device));
   if (shared_bytes > 32 * 1024) {
+#ifdef MORAY_PORTABLE  // refuses what a small card would
+    cudaFuncAttributes own;
+    check(cudaFuncGetAttributes(&own, kernel));
+    MORAY_REQUIRE(own.sharedSizeBytes + shared_bytes <= kSmallestSharedBytes)
+        << "a portable kernel may take " << kSmallestSharedBytes << " bytes of shared memory, not "
+        << own.sharedSizeBytes + shared_bytes;
+#endif
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   const int cluster_blocks = cluster.x * cluster.y * cluster.z;

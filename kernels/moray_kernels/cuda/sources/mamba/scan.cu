@@ -10,6 +10,7 @@
 // Where that leaves half the card idle, a sequence gets two blocks. The second catches up through the first's
 // tokens, computing S alone, which is about three times as fast; so they share no results.
 #include "../common/cluster.cuh"
+#include "../common/ring.cuh"
 #include "../common/tensor_copy.cuh"
 #include "state.cuh"
 
@@ -42,32 +43,21 @@ struct Decays {
   float from_start[kChunk], to_end[kChunk];
 };
 
-struct StageHeader {
-  Decays decays;
-  uint64_t barriers[3];
-};
-
-// One thread's place in the ring.
 template <int N>
-struct Stage {
-  static constexpr int kSlabs = N / kSlabColumns, kBytes = (2 * kSlabs + 2) * Chunk::kSlabBytes;
-  uint32_t memory;
-  StageHeader* header;
-  int index = 0, phase = 0;
+struct Stage : Ring<3> {
+  static constexpr int kSlabs = N / kSlabColumns, kBytes = (2 * kSlabs + 2) * Chunk::kSlabBytes + sizeof(Decays);
+  static_assert(kBytes % kSwizzleAlignment == 0);
 
   MORAY_INLINE Chunk slab(int n) const { return {memory + n * Chunk::kSlabBytes}; }
   MORAY_INLINE Chunk b() const { return slab(0); }
   MORAY_INLINE Chunk c() const { return slab(kSlabs); }
   MORAY_INLINE Chunk x() const { return slab(2 * kSlabs); }
   MORAY_INLINE Chunk pairs() const { return slab(2 * kSlabs + 1); }
-  MORAY_INLINE Barrier fetched() const { return {shared_address(&header->barriers[0])}; }
-  MORAY_INLINE Barrier paired() const { return {shared_address(&header->barriers[1])}; }
-  MORAY_INLINE Barrier drained() const { return {shared_address(&header->barriers[2])}; }
-
-  MORAY_INLINE void advance(int stages) {
-    const int step = index + 1 == stages ? -index : 1;
-    memory += step * kBytes, header += step, index += step, phase ^= index == 0;
+  MORAY_INLINE Decays& decays() const {
+    return *static_cast<Decays*>(__cvta_shared_to_generic(slab(2 * kSlabs + 2).address));
   }
+  MORAY_INLINE Barrier paired() const { return barrier(2); }
+  MORAY_INLINE void advance(int stages) { Ring::advance({stages, kBytes}); }
 };
 
 template <int N>
@@ -111,7 +101,7 @@ struct Preparer {
     fence_for_async_units();  // y was turned round here
     const int token = place.sequence.first_token + first, b = p.heads * p.head_size + p.group_of(place.head) * N;
     const auto copy = [&](int slab, int column) {
-      copy_slab(stage.slab(slab), p.slabs, token, column, stage.fetched());
+      copy_slab(stage.slab(slab), p.slabs, token, column, stage.filled());
     };
     if (warp < stage.kSlabs) {
       copy(warp, b + warp * kSlabColumns);
@@ -139,12 +129,12 @@ struct Preparer {
   }
 
   MORAY_INLINE void fetch(int first, const Stage<N>& stage) {
-    stage.drained().wait(stage.phase ^ 1);
+    stage.wait_until_drained();
     kHopper&& first + kChunk <= place.sequence.length ? copy_whole_chunk(first, stage) : copy_by_lanes(first, stage);
-    stage.fetched().arrive_after_copies();
+    stage.filled().arrive_after_copies();
     if (warp != 0) return;  // the first warp has the fewest pairs of tokens
-    compute_decays(first, stage.header->decays);
-    stage.fetched().arrive();
+    compute_decays(first, stage.decays());
+    stage.filled().arrive();
     request_dt(first + kChunk);
   }
 
@@ -159,7 +149,7 @@ struct Preparer {
 #pragma unroll
     for (int k = 1; k < N / 16; ++k) multiply_by_rows<kChunk>(overlaps, c[k], stage.b(), 0, 16 * k);
     wgmma_commit();
-    const Decays& decays = stage.header->decays;
+    const Decays& decays = stage.decays();
     const int t = 16 * warp + lane / 4;
     const float targets[2] = {decays.target[t], decays.target[t + 8]};
     wgmma_wait();
@@ -196,7 +186,7 @@ struct Preparer {
     const int ahead = (p.stages > 2 ? p.stages - 1 : p.stages) * kChunk;
     for (int first = 0; first < place.sequence.length; first += kChunk) {
       fetch_up_to(first + ahead);
-      pairing.fetched().wait(pairing.phase);
+      pairing.wait_until_filled();
       if (first >= place.first_output) pair_tokens(pairing);
       pairing.paired().arrive();
       pairing.advance(p.stages);
@@ -245,7 +235,7 @@ struct StateKeeper {
       stage.x().load_transposed(inputs[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 x = unpack(inputs[k][i]), weights = of_tokens(stage.header->decays.to_end, 2 * k + i / 2);
+        const float2 x = unpack(inputs[k][i]), weights = of_tokens(stage.decays().to_end, 2 * k + i / 2);
         inputs[k][i] = pack(x.x * weights.x, x.y * weights.y);
       }
     }
@@ -266,7 +256,7 @@ struct StateKeeper {
   MORAY_INLINE void catch_up(const Stage<N>& stage) {
     uint32_t inputs[kChunk / 16][4];
     weigh_inputs(inputs, stage);
-    const float decay = stage.header->decays.from_start[kChunk - 1];
+    const float decay = stage.decays().from_start[kChunk - 1];
 #pragma unroll
     for (int slab = 0; slab < N / kSlabColumns; ++slab) {
       decay_slab(slab, decay);
@@ -282,7 +272,7 @@ struct StateKeeper {
   MORAY_INLINE void advance(float (&y)[kChunk / 8][4], const Stage<N>& stage) {
     uint32_t inputs[kChunk / 16][4], narrowed[2][4][4];
     weigh_inputs(inputs, stage);
-    const float decay = stage.header->decays.from_start[kChunk - 1];
+    const float decay = stage.decays().from_start[kChunk - 1];
 #pragma unroll
     for (int slab = 0; slab < N / kSlabColumns; ++slab) {
       uint32_t (&old)[4][4] = narrowed[slab % 2];
@@ -309,7 +299,7 @@ struct StateKeeper {
       stage.x().load_transposed(x[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 own = unpack(x[k][i]), decay = of_tokens(stage.header->decays.from_start, 2 * k + i / 2);
+        const float2 own = unpack(x[k][i]), decay = of_tokens(stage.decays().from_start, 2 * k + i / 2);
         float* sums = y[2 * k + i / 2] + i % 2 * 2;
         sums[0] = sums[0] * decay.x + skip * own.x, sums[1] = sums[1] * decay.y + skip * own.y;
       }
@@ -352,12 +342,12 @@ struct StateKeeper {
   MORAY_INLINE void run(Stage<N> stage) {
     int first = 0;
     for (; kHopper && first < place.first_output; first += kChunk, stage.advance(p.stages)) {
-      stage.fetched().wait(stage.phase);
+      stage.wait_until_filled();
       catch_up(stage);
     }
     for (; first < place.sequence.length; first += kChunk, stage.advance(p.stages)) {
       float y[kChunk / 8][4];
-      stage.fetched().wait(stage.phase);
+      stage.wait_until_filled();
       advance(y, stage);
       add_own_chunk(y, stage);
       emit(y, stage, first);
@@ -378,12 +368,11 @@ template <typename State, int N>
 __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __grid_constant__ Arguments p) {
   extern __shared__ __align__(kSwizzleAlignment) uint8_t stages[];
   const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
-  StageHeader* headers = reinterpret_cast<StageHeader*>(stages + p.stages * Stage<N>::kBytes);
+  const Stage<N> first{{shared_address(stages), shared_address(stages + p.stages * Stage<N>::kBytes), p.stages}};
   if (threadIdx.x < p.stages) {
-    const Stage<N> mine{0, headers + threadIdx.x};
-    mine.fetched().expect_arrivals(kWarpgroupThreads + 32);
+    const Stage<N> mine{first.ahead(threadIdx.x, {p.stages, Stage<N>::kBytes})};
+    mine.expect_arrivals(kWarpgroupThreads + 32, kWarpgroupThreads);
     mine.paired().expect_arrivals(kWarpgroupThreads);
-    mine.drained().expect_arrivals(kWarpgroupThreads);
     fence_for_async_units();
   }
   if (threadIdx.x == 32) prefetch_description(p.slabs);
@@ -392,7 +381,6 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __
   __syncthreads();
   begin_long_kernel();
 
-  const Stage<N> first{shared_address(stages), headers};
   if (warp < 4) {
     StateKeeper<N> keeper{p, place, 16 * warp, lane, p.skip[place.head]};
     if (place.sequence.has_state) keeper.template exchange<State, false>();
@@ -414,7 +402,7 @@ void scan(MORAY_RECURRENCE_PARAMETERS, Tensor prefill, int multiprocessors, int 
   const dim3 grid(ceil_div(p.head_size, kBlockRows), p.heads, prefill.size(0));
   p.in_pairs = kHopper && 2 * grid.x * grid.y * grid.z <= multiprocessors;
   with_state(state, [&](auto type, auto size) {
-    constexpr int kSize = decltype(size)::value, kStageBytes = Stage<kSize>::kBytes + sizeof(StageHeader);
+    constexpr int kSize = decltype(size)::value, kStageBytes = Stage<kSize>::kBytes + Stage<kSize>::kBarrierBytes;
     p.stages = std::min(kMaxStages, shared_bytes / kStageBytes);
     MORAY_REQUIRE(p.stages >= 1) << "a chunk does not fit in shared memory";
     launch(scan_kernel<decltype(type), kSize>, dim3(grid.x << p.in_pairs, grid.y, grid.z), 2 * kWarpgroupThreads,

@@ -8,15 +8,12 @@
 #pragma once
 
 #include "../common/cluster.cuh"
+#include "../common/ring.cuh"
 #include "../common/tensor_copy.cuh"
 #include "product.cuh"
-#include "ring.cuh"
+#include "sizes.cuh"
 
 namespace moray::dense {
-
-constexpr int kMaxStages = 16;
-constexpr int kMaxWarpgroups = 4;
-constexpr int kMaxSplits = 8;
 
 struct Span {
   int first, count;
@@ -42,32 +39,11 @@ struct Arguments {
   int warpgroups;
 };
 
-// Where issuing instructions is the limit, two chunks share a stage's bookkeeping.
-template <typename Format>
-constexpr int stage_chunks(int tokens) {
-  return tokens <= 32 && !std::is_same_v<Format, Bf16> ? 2 : 1;
-}
-
-// Besides its sums, a thread needs about 48 to keep two batches of products in flight.
-constexpr int registers_for(int tokens) { return tokens <= 32 ? 64 : tokens <= 64 ? 80 : tokens <= 96 ? 96 : 128; }
-
-// A scheduler has 512 registers for each lane, and one of the four also hosts the fetching warp.
-constexpr bool needs_loan(int tokens, int warpgroups) { return (warpgroups + 1) * registers_for(tokens) > 512; }
-
-// With a loan, the fetching warp is one of a whole warpgroup, which hands most of its registers to the others.
-constexpr int kRegistersBeforeLoan = 96, kLenderRegisters = 32, kBorrowerRegisters = 112;
-constexpr int most_warpgroups(int tokens) { return tokens / 2 + 48 <= kBorrowerRegisters ? kMaxWarpgroups : 3; }
-
-// Smaller tiles have no registers to spare for the loop.
-constexpr bool has_rounds(int tokens) { return tokens > 96; }
-
-constexpr int strip_bytes(int tokens) { return kStripRows * tokens * sizeof(float); }
-
 // A stage holds [chunk] activations, then [panel][chunk] weights.
 template <typename Format, int Tokens>
 struct Tile {
   using Activations = SharedMatrix<Tokens>;
-  static constexpr int kChunks = stage_chunks<Format>(Tokens);
+  static constexpr int kChunks = stage_chunks(Format::kRecordBytes, Tokens);
   static constexpr int kWeightsOffset = kChunks * Activations::kSlabBytes, kPanelBytes = kChunks * Format::kRecordBytes;
   static constexpr bool kPlain = std::is_same_v<Format, Bf16>;
   Span chunks, panels, tokens;
@@ -81,7 +57,7 @@ struct Fetcher : Tile<Format, Tokens> {
   const Arguments& a;
 
   // `panel` and `chunk` count from the tile's first.
-  MORAY_INLINE void fetch_weights(const Ring& stage, int panel, int chunk) const {
+  MORAY_INLINE void fetch_weights(const Ring<>& stage, int panel, int chunk) const {
     const WeightView weights = a.product.weights_of(0);
     const int count = min(a.warpgroups, panels.count - panel);
 #pragma unroll
@@ -98,7 +74,7 @@ struct Fetcher : Tile<Format, Tokens> {
   }
 
   // With the activations. Rows past the box keep old bytes, which reach only sums that are never stored.
-  MORAY_INLINE void complete_stage(const Ring& stage, int chunk) const {
+  MORAY_INLINE void complete_stage(const Ring<>& stage, int chunk) const {
 #pragma unroll
     for (int c = 0; c < kChunks && (c == 0 || chunk + c < chunks.count); ++c) {
       copy_slab(typename Base::Activations{stage.memory + c * Base::Activations::kSlabBytes}, a.x, tokens.first,
@@ -113,13 +89,13 @@ struct Fetcher : Tile<Format, Tokens> {
     return min(ceil_div(chunks.count, kChunks), Tokens <= 64 ? a.ring.stages : 2);
   }
 
-  MORAY_INLINE void start(Ring ring) const {
+  MORAY_INLINE void start(Ring<> ring) const {
     prefetch_description(a.x);
 #pragma unroll 1
     for (int stage = 0; stage < early_stages(); ++stage) fetch_weights(ring.ahead(stage, a.ring), 0, stage * kChunks);
   }
 
-  MORAY_INLINE void run(Ring ring) const {
+  MORAY_INLINE void run(Ring<> ring) const {
     begin_long_kernel();
     int chunk = 0;
 #pragma unroll 1
@@ -129,7 +105,7 @@ struct Fetcher : Tile<Format, Tokens> {
     for (int panel = 0; panel < panels.count; panel += a.warpgroups, chunk = 0) {
 #pragma unroll 1
       for (; chunk < chunks.count; chunk += kChunks, ring.advance(a.ring)) {
-        ring.drained().wait(ring.phase ^ 1);
+        ring.wait_until_drained();
         fetch_weights(ring, panel, chunk);
         complete_stage(ring, chunk);
       }
@@ -171,13 +147,13 @@ struct Multiplier : Tile<Format, Tokens> {
     wgmma_commit();
   }
 
-  MORAY_INLINE void multiply(float (&sums)[kOctets][4], Ring& ring, int2 offsets) const {
+  MORAY_INLINE void multiply(float (&sums)[kOctets][4], Ring<>& ring, int2 offsets) const {
     uint32_t weights[2][2][4];
-    Ring before = ring;
+    Ring<> before = ring;
     int chunk = 0;
 #pragma unroll 1
     do {
-      ring.filled().wait(ring.phase);
+      ring.wait_until_filled();
 #pragma unroll
       for (int c = 0; c < kChunks && (c == 0 || chunk + c < chunks.count); ++c) {
         const typename Format::Share share(ring.memory + c * Format::kRecordBytes, offsets);
@@ -194,10 +170,10 @@ struct Multiplier : Tile<Format, Tokens> {
   }
 
   // With no panel in the last round, a warp only keeps the ring turning.
-  MORAY_INLINE void pass(Ring ring) const {
+  MORAY_INLINE void pass(Ring<> ring) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks.count; chunk += kChunks, ring.advance(a.ring)) {
-      ring.filled().wait(ring.phase);
+      ring.wait_until_filled();
       ring.drained().arrive();
     }
   }
@@ -246,7 +222,7 @@ struct Multiplier : Tile<Format, Tokens> {
     });
   }
 
-  MORAY_INLINE void run(Ring ring, float4* inbox, const Doorbell& doorbell) const {
+  MORAY_INLINE void run(Ring<> ring, float4* inbox, const Doorbell& doorbell) const {
     const int2 offsets = weight_offsets();
     int panel = 0;  // the round's first
 #pragma unroll 1
@@ -272,12 +248,11 @@ MORAY_INLINE void multiply(const Arguments& a) {
   const Tile<Format, Tokens> tile{a.chunks[blockIdx.x], a.panels[blockIdx.y], a.tokens[blockIdx.z]};
   const Fetcher<Format, Tokens> fetcher{tile, a};
   const Multiplier<Format, Tokens> multiplier{tile, a, index, lane};
-  const Ring ring = Ring::first(memory, barriers, a.ring);
+  const Ring<> ring = Ring<>::first(memory, barriers, a.ring);
   if (index < warps && elect_one()) {
 #pragma unroll 1
     for (int stage = index; stage < a.ring.stages; stage += warps) {
-      ring.ahead(stage, a.ring).filled().expect_arrivals(1);
-      ring.ahead(stage, a.ring).drained().expect_arrivals(32 * warps);
+      ring.ahead(stage, a.ring).expect_arrivals(1, 32 * warps);
     }
     if (gridDim.x > 1) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
     fence_for_async_units();
@@ -310,36 +285,30 @@ struct Plan {
   int threads, shared_bytes;
 };
 
-// A block gets as many stages as fit in `shared_bytes`.
 template <typename Format>
 Plan plan(const Product& p, int tokens, int panels, int splits, int shared_bytes) {
-  MORAY_REQUIRE(!p.counts && panels >= 1 && splits >= 1 && splits <= kMaxSplits)
-      << "a dense tile has one matrix, at least one panel, and 1 to " << kMaxSplits << " splits";
-  const int rounds = ceil_div(panels, most_warpgroups(tokens)), warpgroups = ceil_div(panels, rounds);
-  MORAY_REQUIRE(rounds == 1 || (splits == 1 && has_rounds(tokens))) << "this tile has too many panels";
-  splits = std::min(splits, p.chunks);
-  const int all_panels = ceil_div(p.rows, kPanelRows), columns = ceil_div(all_panels, panels);
-  const int runs = ceil_div(p.outputs, tokens);
-
-  const int chunks = stage_chunks<Format>(tokens);
-  const int inbox_bytes = ceil_div(4 * warpgroups, splits) * (splits - 1) * strip_bytes(tokens);
-  const int room = shared_bytes - kSwizzleAlignment - inbox_bytes;  // the barriers come first
-  const int used_bytes = chunks * (2 * kChunkDepth * tokens + warpgroups * Format::kRecordBytes);
-  const int stage_bytes = ceil_div(used_bytes, kSwizzleAlignment) * kSwizzleAlignment;
-  MORAY_REQUIRE(3 * stage_bytes <= room) << "three stages of this tile do not fit in shared memory";
-  const int stages = std::min({kMaxStages, room / stage_bytes, ceil_div(p.chunks, splits * chunks)});
-
-  Arguments arguments{
-      {},     {},        p, {stages, stage_bytes}, {p.chunks, splits}, {all_panels, columns}, {p.outputs, runs},
-      splits, warpgroups};
+  MORAY_REQUIRE(!p.counts) << "a dense tile has one matrix";
+  const Sizes sizes(Format::kRecordBytes, p.chunks, tokens, panels, splits, shared_bytes);
+  MORAY_REQUIRE(!sizes.obstacle) << sizes.obstacle;
+  const int all_panels = ceil_div(p.rows, kPanelRows);
+  const dim3 grid(sizes.splits, ceil_div(all_panels, panels), ceil_div(p.outputs, tokens));
+  Arguments arguments{{},
+                      {},
+                      p,
+                      {sizes.stages, sizes.stage_bytes},
+                      EvenParts(p.chunks, grid.x),
+                      EvenParts(all_panels, grid.y),
+                      EvenParts(p.outputs, grid.z),
+                      sizes.splits,
+                      sizes.warpgroups};
   arguments.x = describe_slabs(p.x, p.outputs, p.depth, arguments.tokens.longest);
   if constexpr (std::is_same_v<Format, Bf16>) {
     arguments.plain_weights =
         describe_slabs({reinterpret_cast<const bf16*>(p.weights), p.depth}, p.rows, p.depth, kPanelRows);
   }
-  const int fetching_threads = needs_loan(tokens, warpgroups) ? kWarpgroupThreads : 32;
-  return {arguments, dim3(splits, columns, runs), kWarpgroupThreads * warpgroups + fetching_threads,
-          stages * stage_bytes + inbox_bytes};
+  const int fetching_threads = needs_loan(tokens, sizes.warpgroups) ? kWarpgroupThreads : 32;
+  return {arguments, grid, kWarpgroupThreads * sizes.warpgroups + fetching_threads,
+          sizes.stages * sizes.stage_bytes + sizes.inbox_bytes};
 }
 
 template <typename Format>

@@ -76,8 +76,9 @@ void score_and_route(const Product& product, const RouteArguments& routing, Tens
 #endif
   const dim3 grid(ceil_div(product.rows, kStripRows), ceil_div(routing.tokens, 8));
   unsigned* finished = reinterpret_cast<unsigned*>(flat<int>(finished_blocks, "finished_blocks", grid.y));
-  launch(score_and_route_kernel<Scores>, grid, 32 * kRouterWarps,
-         kRouterWarps * Bf16::Reader::kPlaces * Bf16::Reader::kPlaceBytes,
+  constexpr int kRingBytes = kRouterWarps * Bf16::Reader::kPlaces * Bf16::Reader::kPlaceBytes;
+  static_assert(kRingBytes + sizeof(typename Router<Scores>::Shared) <= kSmallestSharedBytes);  // with none to spare
+  launch(score_and_route_kernel<Scores>, grid, 32 * kRouterWarps, kRingBytes,
          ScoreArguments{{product, 1, kRouterWarps, ceil_div(product.chunks, kRouterWarps)}, routing, finished});
 }
 

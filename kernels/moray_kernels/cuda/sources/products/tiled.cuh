@@ -9,18 +9,17 @@
 // slots, so both loops keep their addresses in registers and do little else.
 #pragma once
 
+#include "../common/ring.cuh"
 #include "../common/warpgroup.cuh"
 #include "handover.cuh"
 #include "product.cuh"
-#include "ring.cuh"
 #include "schedule.cuh"
+#include "sizes.cuh"
 
 namespace moray::tiled {
 
 constexpr int kMaxPanels = 4;
 constexpr int kMaxTokens = 128;
-constexpr int kMaxStages = 12;
-constexpr int kTokenBytes = 2 * kChunkDepth;  // one token's activations in one chunk
 
 // A stage holds [chunk][token] activations, then [panel][chunk] weights.
 struct Arguments : RingShape {
@@ -36,7 +35,7 @@ MORAY_INLINE int activation_offset(int token, int piece) { return token * kToken
 // The fetchers cover 16 tokens in a pass. Rows past the tile's tokens keep old bytes, which reach only sums
 // that are never stored.
 template <typename Format, int Passes>
-MORAY_INLINE void fetch_tile(const Arguments& a, const Tile& tile, Ring& ring, int warp, int lane) {
+MORAY_INLINE void fetch_tile(const Arguments& a, const Tile& tile, Ring<>& ring, int warp, int lane) {
   const Product& p = a.product;
   const int piece = lane % 8, first_token = 4 * warp + lane / 8, passes = ceil_div(tile.tokens - first_token, 16);
   const int offset = activation_offset(first_token, piece);
@@ -49,7 +48,7 @@ MORAY_INLINE void fetch_tile(const Arguments& a, const Tile& tile, Ring& ring, i
   typename Format::Fetcher weights(p.weights_of(tile.expert), tile.first_panel, tile.panels, warp, lane);
 
   const auto fetch_stage = [&](int chunk, auto whole) {
-    ring.drained().wait(ring.phase ^ 1);
+    ring.wait_until_drained();
     weights.fetch(ring.memory + kStageChunks * a.chunk_bytes, p.weights_of(tile.expert), chunk,
                   whole ? kStageChunks : p.chunks - chunk, lane, ring.filled());
 #pragma unroll
@@ -115,8 +114,8 @@ struct Multiplier {
   }
 
   template <int Tokens, int Chunks>
-  MORAY_INLINE void multiply_stage(const Arguments& a, Ring& ring) {
-    ring.filled().wait(ring.phase);
+  MORAY_INLINE void multiply_stage(const Arguments& a, Ring<>& ring) {
+    ring.wait_until_filled();
 #pragma unroll
     for (int c = 0; c < (Tokens ? Chunks : 0); ++c) {
       const typename Format::Share share(ring.memory + c * Format::kRecordBytes, offsets);
@@ -133,7 +132,7 @@ struct Multiplier {
 
   // With Tokens 0 the warp has no panel in this tile, and only keeps the ring turning.
   template <int Tokens>
-  MORAY_INLINE void multiply(const Arguments& a, Ring& ring) {
+  MORAY_INLINE void multiply(const Arguments& a, Ring<>& ring) {
 #pragma unroll
     for (int i = 0; i < Tokens / 2; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll 1
@@ -147,7 +146,7 @@ struct Multiplier {
 
   // Runs the first of `Sizes` that holds `tokens`, so that an expert with few tokens costs little.
   template <int... Sizes>
-  MORAY_INLINE void multiply_smallest(int tokens, const Arguments& a, Ring& ring) {
+  MORAY_INLINE void multiply_smallest(int tokens, const Arguments& a, Ring<>& ring) {
     ((tokens <= Sizes && (multiply<Sizes>(a, ring), true)) || ...);
   }
 
@@ -176,9 +175,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
   __shared__ Schedule schedule;
   const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
   if (threadIdx.x < a.stages) {
-    const Ring mine{0, shared_address(barriers[threadIdx.x])};
-    mine.filled().expect_arrivals(kFetchingThreads);
-    mine.drained().expect_arrivals(128 * a.tiling.panels);
+    Ring<>{0, shared_address(barriers[threadIdx.x])}.expect_arrivals(kFetchingThreads, 128 * a.tiling.panels);
     fence_for_async_units();
   }
   if (!a.from_previous) wait_for_inputs();
@@ -187,7 +184,7 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
   __syncthreads();
   if (!a.from_previous) admit_next_kernel();
 
-  Ring ring = Ring::first(stages, barriers, a);
+  Ring<> ring = Ring<>::first(stages, barriers, a);
   const int tiles = same_in_warp(schedule.size(a.product, a.tiling));
   if (warp < kFetchingThreads / 32) {
     keep_only_registers<32>();  // of the 96 that each thread starts with
@@ -231,7 +228,6 @@ __global__ void __launch_bounds__(kFetchingThreads + 128 * kMaxPanels, 1) kernel
 template <typename Format>
 void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int blocks, int shared_bytes, MaybeTensor handover,
          bool follows) {
-  constexpr int kStaticBytes = 3 * kSwizzleAlignment;
   static_assert(sizeof(Schedule) + 16 * kMaxStages <= kStaticBytes);
   MORAY_REQUIRE(tokens >= 16 && tokens <= kMaxTokens && tokens % 16 == 0 && panels >= 1 && panels <= kMaxPanels)
       << "a tile has 16 to 128 tokens, in steps of 16, and 1 to 4 panels";
@@ -241,10 +237,8 @@ void run(MORAY_PRODUCT_PARAMETERS, int tokens, int panels, int blocks, int share
   const Tiling tiling(p, tokens, panels);
   if (!p.counts) blocks = std::min(blocks, ceil_div(p.outputs, tokens) * tiling.columns.divisor);
 
-  const int used_bytes = kStageChunks * tokens * kTokenBytes + panels * Format::Fetcher::kPanelBytes;
-  const int stage_bytes = ceil_div(used_bytes, kSwizzleAlignment) * kSwizzleAlignment;
-  const int stages = std::min(kMaxStages, (shared_bytes - kStaticBytes) / stage_bytes);
-  MORAY_REQUIRE(stages >= 2) << "two stages of this tile do not fit in shared memory";
+  const auto [stage_bytes, stages, obstacle] = Sizes(Format::kRecordBytes, tokens, panels, shared_bytes);
+  MORAY_REQUIRE(!obstacle) << obstacle;
   Handover* shared = reinterpret_cast<Handover*>(flat<int>(handover, "handover", 2));
   launch(kernel<Format>, blocks, kFetchingThreads + 128 * panels, stages * stage_bytes,
          Arguments{{stages, stage_bytes},
