@@ -44,4 +44,4 @@ def test_an_installed_moray_generates_and_finds_its_cuda_sources(source, folder,
     assert all(path.startswith(str(tmp_path / "env")) for path in installed)
     assert len(installed) == len(list((tmp_path / "clone/kernels").rglob("*.cu*"))) > 0
     refusal = run(python, "-c", BUILD_WITHOUT_NVCC, "kernels", "build", "--arch=sm_80", status=1).stderr
-    assert "moray: error: nvcc was not found: install the CUDA toolkit" in refusal
+    assert "moray: error: nvcc was not found: set CUDA_HOME" in refusal

@@ -196,8 +196,8 @@ def test_flashinfer_backend(algorithm, rounding):
         philox_rounds=5,
     )
     operations, oracle, shape = create_operations(options, GPU), reference(), NEMOTRON_MAMBA
-    if algorithm in ("vertical", "horizontal") and not operations.card.is_hopper:
-        pytest.skip("FlashInfer needs Hopper for it")
+    if algorithm in ("vertical", "horizontal") and not operations.card.has_copy_engine:
+        pytest.skip("FlashInfer needs Hopper or later for it")
     operations.start([shape])
     assert algorithm in ("auto", operations.choices()["ssu"])
     layer = random_mamba(shape)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import tvm_ffi
 
 from moray_kernels.cuda import build
+from moray_kernels.cuda.host import check_card
 from moray_kernels.options import KernelError
 
 _SMALLEST_SHARED_BYTES = 100 * 1024  # an RTX 4090's or A5000's, for each multiprocessor
@@ -17,13 +19,13 @@ _RESERVED_SHARED_BYTES = 1024  # by the system, for each block
 class Card:
     def __init__(self, device: torch.device, portable: bool) -> None:
         properties = torch.cuda.get_device_properties(device)
-        if properties.major < 8:
-            raise KernelError(f"{properties.name} is older than sm_80 (A100, RTX 30); use --device cpu")
+        check_card(properties.name, (properties.major, properties.minor))
         self.device = device
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self.l2_bytes: int = properties.L2_cache_size
         self.architecture = build.architecture_of((properties.major, properties.minor), portable)
+        self.has_copy_engine = properties.major >= 9 and not portable
         self._shared_bytes = (
             _SMALLEST_SHARED_BYTES if portable else properties.shared_memory_per_multiprocessor
         )
@@ -45,10 +47,7 @@ class Card:
 
     @cached_property
     def _libraries(self) -> dict[str, Any]:
-        paths = self.build()
-        import tvm_ffi  # only now: build_all says what to install if it is missing
-
-        return {name: tvm_ffi.load_module(str(path)) for name, path in paths.items()}
+        return {name: tvm_ffi.load_module(str(path)) for name, path in self.build().items()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -56,7 +55,7 @@ class Card:
         libraries = [path.name for path in self.build().values()]
         return f"{self.name} {self.multiprocessors} {self._shared_bytes} {torch.__version__} {libraries}"
 
-    def run(self, kernel: str, *arguments: Any) -> None:
+    def run(self, kernel: str, *arguments: Any) -> Any:
         """Launch on the current stream. Bad shapes, strides and types are refused before the launch."""
         if kernel not in self._functions:
             library = next(
@@ -64,6 +63,6 @@ class Card:
             )
             self._functions[kernel] = library.get_function(kernel)
         try:
-            self._functions[kernel](*arguments)
+            return self._functions[kernel](*arguments)
         except ValueError as error:
             raise KernelError(f"{kernel}: {error}") from None

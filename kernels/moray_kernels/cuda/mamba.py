@@ -30,7 +30,7 @@ class Update:
     """Needed when another batch size uses `deferred`."""
 
 
-def updates_for(shape: MambaShape, options: KernelOptions, is_hopper: bool) -> list[Update]:
+def updates_for(shape: MambaShape, options: KernelOptions, has_copy_engine: bool) -> list[Update]:
     """Every way to update `shape` that `options` allow. Refuses a combination that has none."""
     if (
         shape.state_size not in _STATE_SIZES
@@ -43,13 +43,15 @@ def updates_for(shape: MambaShape, options: KernelOptions, is_hopper: bool) -> l
         )
     wanted = options.ssu_algorithm
     if options.mamba_backend == "flashinfer":
-        if wanted != "auto" and (reason := flashinfer_ssu.obstacle(wanted, shape, is_hopper)):
+        if wanted != "auto" and (reason := flashinfer_ssu.obstacle(wanted, shape, has_copy_engine)):
             raise KernelError(
                 f"FlashInfer's {wanted} SSU cannot run this model: {reason}; "
                 f"use --mamba-ssu-algorithm simple, or {wanted} with --mamba-backend moray"
             )
         usable = (
-            name for name in flashinfer_ssu.ALGORITHMS if not flashinfer_ssu.obstacle(name, shape, is_hopper)
+            name
+            for name in flashinfer_ssu.ALGORITHMS
+            if not flashinfer_ssu.obstacle(name, shape, has_copy_engine)
         )
         updates = [Update(name) for name in usable]
     else:
@@ -108,7 +110,7 @@ class MambaKernels:
     def choose(self, shape: MambaShape) -> dict[int, Update]:
         if shape in self.updates:
             return self.updates[shape]
-        updates = updates_for(shape, self._options, self._card.is_hopper)
+        updates = updates_for(shape, self._options, self._card.has_copy_engine)
         plain = [update for update in updates if update.algorithm != "deferred"]
         if 0 < len(plain) < len(updates):
             updates += [Update(update.algorithm, update.block_rows, settle_first=True) for update in plain]

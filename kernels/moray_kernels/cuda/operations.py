@@ -60,7 +60,7 @@ class CudaOperations(Operations):
             if isinstance(shape, AttentionShape):
                 check_shape(shape)
         for mamba_shape in mamba_shapes:
-            updates_for(mamba_shape, self.options, self.card.is_hopper)
+            updates_for(mamba_shape, self.options, self.card.has_copy_engine)
         self.card.build(progress)
         for mamba_shape in mamba_shapes:
             progress("timing the SSU algorithms")
