@@ -3,7 +3,7 @@ name: moray
 
 x-node: &node
   image: moray:cuda
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  env_file: [{path: .env, required: false}] # Any other MORAY_* setting, and those of NCCL and the Hub.
   init: true
   restart: unless-stopped
   volumes:
@@ -20,16 +20,18 @@ services:
       - sh
       - -c
       - moray node --head head:6379 --num-cpus 0 --num-gpus 0 & exec moray serve --ray-address head:6379
-    env_file: [{path: .env, required: false}] # Any other MORAY_* setting.
+    pull_policy: never # The worker builds the image.
     environment:
       MORAY_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       MORAY_TENSOR_PARALLEL_SIZE: ${TP:-1}
       MORAY_DATA_PARALLEL_SIZE: ${REPLICAS:-1}
       MORAY_DEVICE: cuda
       MORAY_HOST: 0.0.0.0
+      MORAY_PUBLISHED_HOST: ${BIND:-127.0.0.1}
       MORAY_PORT: 8000
       MORAY_GRPC_PORT: 50051
       MORAY_API_KEY: ${MORAY_API_KEY:-}
+      VLLM_API_KEY: ${VLLM_API_KEY:-}
       MORAY_ADMIN_KEY: ${MORAY_ADMIN_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
@@ -47,6 +49,7 @@ services:
 
   worker:
     <<: *node
+    build: {context: ., dockerfile: deploy/Dockerfile}
     command: [moray, node, "head:6379"]
     environment:
       HF_TOKEN: ${HF_TOKEN:-}

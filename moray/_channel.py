@@ -33,7 +33,7 @@ def open_channel(api: ModuleType, address: str, ca_file: str | Path | None = Non
 
 
 def with_key(channel: Any, key: str | None) -> Any:
-    key = (key or os.environ.get("MORAY_API_KEY", "")).strip()
+    key = (key or os.environ.get("MORAY_API_KEY") or os.environ.get("VLLM_API_KEY", "")).strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise MorayError("INVALID_ARGUMENT", "a key must be ASCII, with no spaces")
     return KeyedChannel(channel, key)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moray_coordinator.caller import own_cache_salt
 from moray_coordinator.generation.pipeline import OutputPipeline
 from moray_coordinator.generation.replies import Replies
 from moray_coordinator.generation.reply import Reply
@@ -23,7 +24,8 @@ class Coordinator:
             pool.tokenizer = Tokenizer(definition=model.tokenizer.definition, eos_token_ids=eos_token_ids)
 
     async def validate(self, request: Request) -> ValidRequest:
-        return await self.model.validator.validate(request, self.pool.info.max_model_len)
+        valid = await self.model.validator.validate(request, self.pool.info.max_model_len)
+        return replace(valid, cache_salt=own_cache_salt(valid.cache_salt))
 
     def reply_to(self, request: ValidRequest) -> Reply:
         tokenizer, token_bytes = self.model.tokenizer, None

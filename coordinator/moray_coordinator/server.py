@@ -71,7 +71,8 @@ async def _listen(
 
     if settings.grpc:
         return await grpc_on(settings.port), ""
-    url = await stack.enter_async_context(serve_http(coordinator, settings.host, settings.port, access))
+    http = serve_http(coordinator, settings.host, settings.port, access, settings.root_path)
+    url = await stack.enter_async_context(http)
     try:
         return await grpc_on(settings.grpc_port), url
     except StartupError:

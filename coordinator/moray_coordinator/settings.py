@@ -1,22 +1,37 @@
 """Every setting of a server, read from flags, `MORAY_*` variables and a file, in that order."""
 
-import difflib
+import ipaddress
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from moray_coordinator.vllm_flags import IDLE_FLAGS, from_vllm
+from moray_coordinator.config_file import read_config
+from moray_coordinator.vllm_flags import FIXED_FLAGS, IDLE_FLAGS, flag_of, from_vllm, refusal_of
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
 
-Names = Annotated[
-    list[str], NoDecode, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-]
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+def _as_words(given: Any) -> Any:
+    """From a list, from JSON as vLLM takes it, or from text with commas."""
+    given = _as_list(given)
+    if not isinstance(given, list) or not all(isinstance(each, str) for each in given):
+        return given
+    text = " ".join(given)
+    return json.loads(text) if re.match(r'\[\s*["\]]', text) else text.replace(",", " ").split()
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(_as_list)]
+Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 
 MAX_REPLICAS = 256
 
@@ -37,6 +52,14 @@ class ServerSettings(BaseSettings, EngineSettings):
         description="The gRPC port. 0 picks a free one, as does the default when it is taken.",
     )
     grpc: bool = Field(default=False, description="Serve gRPC on `--port`, and no HTTP.")
+    published_host: str | None = Field(
+        default=None, description="In a container: the address on which its ports are published."
+    )
+    root_path: str = Field(
+        default="",
+        pattern=r"^[\w./~-]*$",
+        description="Serve the HTTP routes under this path too, for a proxy.",
+    )
     served_model_name: Names = Field(
         default=[],
         description="The names that requests may use. Replies use the first. Default: the model's.",
@@ -67,12 +90,23 @@ class ServerSettings(BaseSettings, EngineSettings):
         min_length=1,
         description="Run on this Ray cluster: its head's `HOST:PORT`, or `auto`. Default: a private Ray.",
     )
-    api_key: SecretStr | None = Field(
-        default=None,
-        description="The key that HTTP and gRPC calls must carry. Clients send the same setting.",
+    api_key: Keys = Field(
+        default=[],
+        min_length=1,
+        validate_default=False,
+        description="The key that HTTP and gRPC calls must carry, or several. Clients send the same setting.",
     )
     admin_key: SecretStr | None = Field(
         default=None, description="The key that `moray scale` needs. Without one, scaling is off."
+    )
+    allowed_origins: Words = Field(
+        default=[], description="The web pages that may call, such as `https://chat.example.com`, or `*`."
+    )
+    allowed_methods: Words = Field(default=["*"], description="The methods that those pages may use.")
+    allowed_headers: Words = Field(default=["*"], description="The headers that those pages may send.")
+    allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
+    allowed_hosts: Words = Field(
+        default=[], description="The names that a proxy may put in `Host`, such as `*.example.com`."
     )
     ssl_certfile: Path | None = Field(
         default=None, description="A PEM certificate chain. With it, both ports speak only TLS."
@@ -110,52 +144,54 @@ class ServerSettings(BaseSettings, EngineSettings):
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
 
+    @property
+    def is_on_loopback(self) -> bool:
+        host = self.published_host or self.host
+        try:
+            return ipaddress.ip_address(host.strip("[]")).is_loopback
+        except ValueError:
+            return host.lower() == "localhost"
+
     def for_engine(self, **resolved: Any) -> EngineSettings:
         return EngineSettings(**self.model_dump(include=set(EngineSettings.model_fields)) | resolved)
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SWITCHES = [
+    *(name for name, field in ServerSettings.model_fields.items() if field.annotation is bool),
+    *(name for name, (takes_value, _) in IDLE_FLAGS.items() if not takes_value),
+]
+_KNOWN = [*ServerSettings.model_fields, *IDLE_FLAGS, *FIXED_FLAGS]
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> ServerSettings:
-    from_file = _read_config(config) if config else {}
+    """One error names everything that is wrong."""
+    from_file = read_config(config, SWITCHES) if config else {}
     from_environment = EnvSettingsSource(ServerSettings)()
+
+    def source_of(name: str) -> str:
+        if name in flags:
+            return flag_of(name)
+        return f"MORAY_{name.upper()}" if name in from_environment else f"{name} in {config}"
+
+    given = {**from_file, **from_environment, **flags}
+    values, problems = from_vllm({name: value for name, value in given.items() if name in _KNOWN})
+    # What follows a name may be a key, as in `api-key:secret`.
+    for name in (re.split(r"\W", name)[0] for name in given if name not in _KNOWN):
+        problems.append(refusal_of(name, [*_KNOWN, *(f"no_{each}" for each in SWITCHES)], source_of(name)))
     try:
-        return ServerSettings(**from_vllm({**from_file, **from_environment, **flags}))
+        settings = ServerSettings(**values)
     except ValidationError as error:
-        problem = error.errors()[0]
-    name = str(problem["loc"][0])
+        problems += [_describe(each, source_of(str(each["loc"][0]))) for each in error.errors()]
+    if problems:
+        raise StartupError("; ".join(dict.fromkeys(problems)))
+    return settings
+
+
+def _describe(problem: Mapping[str, Any], source: str) -> str:
     if problem["type"] == "missing":
-        raise StartupError("name a model: a checkpoint folder, a GGUF file or a Hugging Face name")
-    if name in flags:
-        source = flag_of(name)
-    elif name in from_environment:
-        source = f"MORAY_{name.upper()}"
-    else:
-        source = f"{name} in {config}"
-    if name.endswith("_key"):  # Its value must stay out of the log.
-        raise StartupError(f"{source} must be text")
-    raise StartupError(f"{source} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}")
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """Reads YAML, and so JSON too. Keys are flag names, with dashes or underscores."""
-    try:
-        raw = path.read_bytes()
-        # YAML refuses a tab at the end of a line. JSON's detection knows every byte-order mark.
-        lines = raw.decode(json.detect_encoding(raw)).split("\n")
-        content = yaml.safe_load("\n".join(map(str.rstrip, lines)))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
-        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must map setting names to values")
-    values = {str(key).replace("-", "_"): value for key, value in content.items()}
-    for name in values:
-        if name not in ServerSettings.model_fields and name not in IDLE_FLAGS:
-            similar = difflib.get_close_matches(name, ServerSettings.model_fields, n=1)
-            hint = f"; did you mean {similar[0]}?" if similar else ""
-            raise StartupError(f"{path} has the unknown setting {name!r}{hint}")
-    return values
+        return "name a model: a checkpoint folder, a GGUF file or a Hugging Face name"
+    if problem["loc"][0].endswith("_key") or isinstance(problem["input"], dict):  # A key may be inside.
+        return f"{source} must be text"
+    if problem["type"] == "literal_error":
+        return f"{source} is {problem['input']!r}, which is not supported: use {problem['ctx']['expected']}"
+    return f"{source} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}"

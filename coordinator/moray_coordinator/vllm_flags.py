@@ -1,8 +1,17 @@
-"""vLLM's flags and values that Moray accepts without having them. Each gets one log line saying why."""
+"""vLLM's flags that Moray lacks: each is accepted with a log line, or refused with a remedy."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection
 from typing import Any
+
+_OWN_KERNELS = "Moray chooses among its own kernels"
+_OWN_LOADER = "Moray has one loader"
+_NO_GRAPH_SIZES = "graphs cover every size up to --max-num-seqs"
+_NO_PLUG_INS = "the parsers are built in, and no plug-in is run"
+_TEXT_ONLY = "only text is served"
+_NO_ACCESS_LOG = "there is no access log"
 
 # Name: whether it takes a value, and why it has no effect.
 IDLE_FLAGS = {
@@ -15,20 +24,90 @@ IDLE_FLAGS = {
     "enable_tokenizer_info_endpoint": (False, "/tokenizer_info is always served"),
     "enable_request_id_headers": (False, "X-Request-Id is always sent back"),
     "disable_custom_all_reduce": (False, "ranks always use NCCL"),
-    "disable_log_requests": (False, "requests are logged only with --log-level debug"),
+    "disable_log_requests": (False, "requests are logged only with --enable-log-requests"),
     "enable_log_requests": (False, "requests are logged only with --log-level debug"),
     "disable_log_stats": (False, "figures go only to /metrics"),
-    "disable_uvicorn_access_log": (False, "there is no access log"),
+    "disable_uvicorn_access_log": (False, _NO_ACCESS_LOG),
+    "disable_access_log_for_endpoints": (True, _NO_ACCESS_LOG),
     "uvicorn_log_level": (True, "--log-level covers the whole server"),
+    "max_log_len": (True, "a request's text is never logged"),
     "api_server_count": (True, "one coordinator serves every client"),
     "block_size": (True, "a page always holds 16 tokens"),
+    "mamba_block_size": (True, "the prefix cache places its own snapshots"),
     "compilation_config": (True, "there is no torch.compile step"),
+    "optimization_level": (True, "there is no torch.compile step"),
     "distributed_executor_backend": (True, "Ray always places the ranks"),
-    "max_cudagraph_capture_size": (True, "graphs cover every size up to --max-num-seqs"),
-    "reasoning_parser_plugin": (True, "the parsers are built in, and no plug-in is run"),
+    "data_parallel_backend": (True, "Ray always places the ranks"),
+    "max_cudagraph_capture_size": (True, _NO_GRAPH_SIZES),
+    "cudagraph_capture_sizes": (True, _NO_GRAPH_SIZES),
+    "reasoning_parser_plugin": (True, _NO_PLUG_INS),
+    "tool_parser_plugin": (True, _NO_PLUG_INS),
+    "tool_call_parser_plugin": (True, _NO_PLUG_INS),
     "stream_interval": (True, "tokens are grouped as the load requires"),
     "swap_space": (True, "a preempted request is recomputed"),
+    "language_model_only": (False, _TEXT_ONLY),
+    "limit_mm_per_prompt": (True, _TEXT_ONLY),
+    "mm_encoder_tp_mode": (True, _TEXT_ONLY),
+    "mm_processor_cache_type": (True, _TEXT_ONLY),
+    "mm_processor_cache_gb": (True, _TEXT_ONLY),
+    "enable_flashinfer_autotune": (False, _OWN_KERNELS),
+    "use_replayssm": (False, _OWN_KERNELS),
+    **{
+        f"{kind}_backend": (True, _OWN_KERNELS)
+        for kind in ("attention", "moe", "linear", "all2all", "gdn_prefill", "mamba_prefill")
+    },
+    "attention_config": (True, _OWN_KERNELS),
+    "kernel_config": (True, _OWN_KERNELS),
+    "model_loader_extra_config": (True, _OWN_LOADER),
+    "safetensors_load_strategy": (True, _OWN_LOADER),
+    "max_parallel_loading_workers": (True, _OWN_LOADER),
+    "use_tqdm_on_load": (False, "progress is shown on a terminal"),
 }
+
+# Name: the one value that describes Moray, and what to do in place of another.
+FIXED_FLAGS = {
+    "pipeline_parallel_size": ("1", "use --tensor-parallel-size, which spans nodes too"),
+    "decode_context_parallel_size": ("1", "use --tensor-parallel-size"),
+    "prefill_context_parallel_size": ("1", "use --tensor-parallel-size"),
+    "nnodes": ("1", "run `moray node` on each host, and pass --ray-address"),
+    "cpu_offload_gb": ("0", "weights stay on the GPUs, so raise --tensor-parallel-size"),
+    "tokenizer_mode": ("auto", "use a checkpoint that has a tokenizer.json"),
+    "config_format": ("auto", "use a checkpoint that has a config.json"),
+    "mamba_cache_dtype": ("auto", "use --mamba-ssm-cache-dtype"),
+    "runner": ("generate", "Moray only generates text"),
+}
+
+SHORT_FLAGS = {
+    "-tp": "tensor_parallel_size",
+    "-dp": "data_parallel_size",
+    "-q": "quantization",
+    "-pp": "pipeline_parallel_size",
+    "-dcp": "decode_context_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-cc": "compilation_config",
+    "-ac": "attention_config",
+    "-sc": "speculative_config",
+    "-O": "optimization_level",
+}
+
+# A part of the flag's name: what to do.
+_REMEDIES = {
+    "lora": "merge the adapter into the checkpoint",
+    "^spec(ulative)?_": "leave it out, since there is no speculative decoding",
+    "^tool_server": "run the tools in your client",
+    "^hf_token": "set HF_TOKEN",
+    "^hf_(overrides|config_path)|^rope_": "edit config.json in a copy of the checkpoint",
+    "^override_generation_config": "put generation_config.json in a folder, and pass --generation-config",
+    "^(tokenizer|code)_revision": "use --revision, or give --tokenizer a folder",
+    "^data_parallel_|^master_|^node_rank|^headless": "run `moray node` on each host, and pass --ray-address",
+    "^kv_offloading": "use --cpu-cache-size",
+    "^kv_cache_memory|^num_gpu_blocks": "use --kv-cache-tokens",
+    "^max_num_queued": "use --max-concurrent-requests",
+    "^device_ids": "set CUDA_VISIBLE_DEVICES",
+    "^(ssl_(ca|cert_reqs|ciphers)|enable_ssl|middleware|uds)": "do that in a proxy in front of the server",
+    "(^|_)mm_|media|^video": f"leave it out, since {_TEXT_ONLY}",
+}
+_MISSPELT = 0.88  # How alike two names must be. Below it, most are other flags of vLLM's.
 
 # Setting and vLLM's value: Moray's value, and why they differ.
 _NEAREST_VALUES = {
@@ -38,19 +117,46 @@ _NEAREST_VALUES = {
     ("kv_cache_dtype", "fp8_e5m2"): ("fp8_e4m3", "that is the one 8-bit type of the cache"),
     ("mamba_backend", "triton"): ("moray", "Moray's own kernels take the place of Triton's"),
     ("mamba_backend", "cpu"): ("moray", "--device chooses the CPU"),
+    **{
+        ("load_format", loader): ("auto", _OWN_LOADER)
+        for loader in ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
+    },
 }
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
-def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
-    """The same settings in Moray's terms. `notes` has what the log should say."""
-    values, notes = dict(given), []
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refusal_of(name: str, known: Collection[str], shown: str) -> str:
+    """For a name that is not `known`. `shown` is how the user wrote it, and where."""
+    for pattern, remedy in _REMEDIES.items():
+        if re.search(pattern, name.removeprefix("no_")):
+            return f"{shown} is not supported: {remedy}"
+    alike = [each for each in known if _turns_off(each) == _turns_off(name)]
+    for nearest in difflib.get_close_matches(name, alike, n=1, cutoff=_MISSPELT):
+        return f"{shown} is unknown: did you mean {flag_of(nearest)}?"
+    return f"{shown} is not supported: leave it out"
+
+
+def _turns_off(name: str) -> bool:
+    return name.startswith("no_") != ("disable_" in name)
+
+
+def from_vllm(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The same settings in Moray's terms, and those that are refused. `notes` has what the log should say."""
+    values, notes, refusals = dict(given), [], []
     for name, value in given.items():
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         if name in IDLE_FLAGS:
             del values[name]
             flag = flag.replace("--", "--no-") if value is False else flag
             notes.append(f"{flag} has no effect: {IDLE_FLAGS[name][1]}")
+        elif name in FIXED_FLAGS:
+            del values[name]
+            if str(value) != FIXED_FLAGS[name][0]:
+                refusals.append(f"{flag} {value!r:.40} is not supported: {FIXED_FLAGS[name][1]}")
         elif isinstance(value, str) and (name, value) in _NEAREST_VALUES:
             values[name], why = _NEAREST_VALUES[name, value]
             notes += [f"{flag} {value} is served as {values[name]}: {why}"] if why else []
@@ -60,7 +166,15 @@ def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
             short := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", str(value))
         ):
             values[name] = round(float(short[1]) * _MULTIPLES[short[2]])
+    _follow_variables(values, notes)
+    return values | {"notes": notes} if notes else values, refusals
+
+
+def _follow_variables(values: dict[str, Any], notes: list[str]) -> None:
     if os.environ.get("VLLM_MOE_ROUTING_SIMULATION_STRATEGY") == "uniform_random" and "routing" not in values:
         values["routing"] = "uniform"
         notes.append("VLLM_MOE_ROUTING_SIMULATION_STRATEGY is set, so experts are picked at random")
-    return values | {"notes": notes} if notes else values
+    if os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true"):
+        values.setdefault("allow_long_max_model_len", True)
+    if (key := os.environ.get("VLLM_API_KEY")) and values.setdefault("api_key", key) not in (key, [key]):
+        notes.append("VLLM_API_KEY has no effect: --api-key or MORAY_API_KEY comes first")

@@ -1,10 +1,11 @@
-"""The `MORAY_*` variables: those of a `.env` file, and those that are misspelt."""
+"""Moray's variables and vLLM's: those of a `.env` file, and those that are misspelt."""
 
 import codecs
 import difflib
 import io
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from dotenv.parser import parse_stream
@@ -12,20 +13,20 @@ from dotenv.parser import parse_stream
 from moray_coordinator.settings import ServerSettings
 from moray_worker.contract.errors import StartupError
 
-_PREFIX = "MORAY_"
-_NOT_SETTINGS = ("KERNEL_CACHE",)
+_OURS = re.compile(r"(MORAY|VLLM)[_-]", re.IGNORECASE)
+_KNOWN = (*(f"MORAY_{name.upper()}" for name in ServerSettings.model_fields), "MORAY_KERNEL_CACHE")
+_LIKE_A_KEY = re.compile(r"API.?KE|(KEYS?|TOKEN|SECRET|PASSWORD|AUTH)(_?\d+|_FILE|_PATH)?$")
 # Other programs use the prefix too (Kubernetes, for a Service named moray), so only a near miss is refused.
 _NEAR_MISS = 0.75
 
 
 def load_environment(file: Path = Path(".env")) -> None:
-    """Add the file's variables to this process's, which win."""
+    """Add the file's variables to this process's, which win. Their names may be in either case."""
     from_file = _read(file) if file.is_file() else {}
-    _refuse_misspelt(os.environ, "the environment")
-    _refuse_misspelt(from_file, str(file))
-    for name, value in from_file.items():
-        if not os.environ.get(name):
-            os.environ[name] = value
+    values = _understood(from_file, str(file)) | _understood(os.environ, "the environment")
+    for name in [name for name in os.environ if name.upper() in values]:
+        del os.environ[name]
+    os.environ.update(values)
 
 
 def _read(file: Path) -> dict[str, str]:
@@ -37,22 +38,31 @@ def _read(file: Path) -> dict[str, str]:
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     values = {}
     for line in parse_stream(io.StringIO(content.decode(encoding, errors="surrogateescape"), newline=None)):
-        text = line.original.string.strip().removeprefix("export ")
-        if text.startswith(_PREFIX) and (line.value is None or "\0" in text):
-            raise StartupError(
-                f"{file}: the line for {text.split('=')[0].split()[0]!r:.80} is not NAME=value"
-            )
-        if line.key and line.key.startswith(_PREFIX) and line.value:
+        text = line.original.string
+        # Only the name is shown, since the rest may be a key. `set` and `$env:` are other shells' ways.
+        ours = re.match(r"\s*(?:export\s+|set\s+|\$env:)?((?:MORAY|VLLM)[_-][\w-]*)", text, re.IGNORECASE)
+        if ours and (line.key != ours[1] or line.value is None or "\0" in text):
+            raise StartupError(f"{file}: the line for {ours[1]:.80} is not NAME=value")
+        if line.key and line.value:
             values[line.key] = line.value
     return values
 
 
-def _refuse_misspelt(variables: Iterable[str], where: str) -> None:
-    known = [*(name.upper() for name in ServerSettings.model_fields), *_NOT_SETTINGS]
-    for variable in variables:
-        name = variable.upper().removeprefix(_PREFIX)
-        if variable.upper().startswith(_PREFIX) and name not in known:
-            for nearest in difflib.get_close_matches(name, known, n=1, cutoff=_NEAR_MISS):
-                raise StartupError(
-                    f"{where} has the unknown setting {variable}; did you mean {_PREFIX}{nearest}?"
-                )
+def _understood(variables: Mapping[str, str], where: str) -> dict[str, str]:
+    values = {}
+    for given in sorted(filter(_OURS.match, variables), reverse=True):  # Capitals come last, and win.
+        name = given.upper()
+        if name not in (*_KNOWN, "VLLM_API_KEY"):
+            _refuse_misspelt(name, f"{where} has the unknown setting {given}")
+        if variables[given]:
+            values[name] = variables[given]
+    return values
+
+
+def _refuse_misspelt(name: str, problem: str) -> None:
+    if name.startswith("MORAY"):
+        stems = [each.removeprefix("MORAY_") for each in _KNOWN]
+        for nearest in difflib.get_close_matches(name[len("MORAY_") :], stems, n=1, cutoff=_NEAR_MISS):
+            raise StartupError(f"{problem}; did you mean MORAY_{nearest}?")
+    if _LIKE_A_KEY.search(name):  # Ignoring it would leave open a server that was meant to be locked.
+        raise StartupError(f"{problem}, which looks like a key; use MORAY_API_KEY or MORAY_ADMIN_KEY")

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import difflib
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ import uvloop
 from moray import MorayError, __version__
 from moray.cli import bench, bench_kernels, chat, generate, kernels, node, plan, scale, serve, status, verify
 from moray.cli.environment import load_environment
+from moray.cli.parser import CommandParser
 from moray_coordinator.errors import RequestError
 from moray_worker.contract.errors import StartupError
 
@@ -38,23 +38,12 @@ _ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR", "TOK
 
 class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """A subcommand refuses a misspelt flag itself, since only it knows the right ones."""
-        words = [self._with_dashes(word) for word in (sys.argv[1:] if args is None else args)]
-        if self.prog == "moray" and " ".join(words[:2]) in _COMMANDS:  # A command's name may be two words.
+        words = list(sys.argv[1:] if args is None else args)
+        if " ".join(words[:2]) in _COMMANDS:  # A command's name may be two words.
             words[:2] = [" ".join(words[:2])]
-        arguments, unknown = super().parse_known_args(words, namespace)
-        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
-            for nearest in difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7):
-                self.exit(2, f"moray: error: unknown flag {flag}; did you mean {nearest}?\n")
-        return arguments, unknown
-
-    def _with_dashes(self, word: str) -> str:
-        """As in vLLM, --max_model_len means --max-model-len."""
-        flag, equals, value = word.partition("=")
-        flag = flag.replace("_", "-")
-        return (
-            flag + equals + value if word.startswith("--") and flag in self._option_string_actions else word
-        )
+        if words and words[0].startswith("-") and words[0] not in self._option_string_actions:
+            self.error("name the command before its flags")  # argparse would show the flag's value.
+        return super().parse_known_args(words, namespace)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -62,7 +51,9 @@ def build_parser() -> argparse.ArgumentParser:
         prog="moray", description="An inference server for hybrid Mamba-2 and mixture-of-experts models."
     )
     parser.add_argument("--version", action="version", version=f"moray {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
     for name, command in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
         subparser = commands.add_parser(name, help=command.HELP, description=command.HELP, allow_abbrev=False)

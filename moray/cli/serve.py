@@ -10,6 +10,7 @@ HELP = "Serve a model until interrupted."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "moray serve MODEL [flags]"
     add_server_flags(parser, positional_model=True)
 
 

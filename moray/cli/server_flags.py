@@ -2,54 +2,82 @@
 
 import argparse
 import os
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from moray._client import DEFAULT_ADDRESS
-from moray_coordinator.settings import ServerSettings, flag_of, load_settings
-from moray_coordinator.vllm_flags import IDLE_FLAGS
+from moray_coordinator.settings import SWITCHES, ServerSettings, load_settings
+from moray_coordinator.vllm_flags import FIXED_FLAGS, IDLE_FLAGS, SHORT_FLAGS, flag_of
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.logs import configure_logging
 
 if TYPE_CHECKING:
     from moray_coordinator.server import Server
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
+# A setting goes in the first group whose pattern is found in its name.
+_GROUPS = {
+    "model": "^model$|^revision|^download|^load_|^quantization|^dtype|^served|^tokenizer|^generation|^seed",
+    "chat": "template|parser|reasoning|tool",
+    "network": "^host|port$|^grpc|^published|^root_path",
+    "access": "_key$|^allowed_|credentials|^ssl_",
+    "GPUs and replicas": "^device|parallel|^ray_|timeout",
+    "memory and batching": "^max_|_len$|^kv_|^gpu_|caching|cache_mode|^cpu_cache|^scheduling",
+    "logs and traces": "(^|_)log_|^otlp",
+    "kernels": "",
+}
 
 
 def add_server_flags(parser: argparse.ArgumentParser, *, positional_model: bool) -> None:
-    group = parser.add_argument_group(
-        "server settings", "Each is also a variable: --grpc-port is MORAY_GRPC_PORT. Flags win."
-    )
-    group.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Variables win.")
-    for name, (takes_value, _) in IDLE_FLAGS.items():
-        action: Any = "store" if takes_value else argparse.BooleanOptionalAction
-        group.add_argument(flag_of(name), action=action, help=argparse.SUPPRESS)
+    """Only `moray serve` describes them. Other commands list them after their own."""
+    is_serve = parser.prog.endswith(" serve")
     # A command's own flag, such as the --seed of one request, keeps its meaning.
-    names = [
-        name for name in ServerSettings.model_fields if flag_of(name) not in parser._option_string_actions
-    ]
-    parser.set_defaults(setting_names=[*names, *IDLE_FLAGS])
-    for name, field in ServerSettings.model_fields.items():
-        if field.description is None or name not in names:
-            continue
-        text = field.description.replace("%", "%%")
-        flags = [flag_of(name), *_SHORT_FLAGS.get(name, [])]
-        if name == "model" and positional_model:
-            parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
-            group.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
-        elif name == "served_model_name":
-            group.add_argument(*flags, nargs="+", metavar="NAME", help=text)
-        elif field.annotation is bool:
-            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            if not field.is_required() and field.default is not None:
-                text += f" Default: {field.default}."
-            choices = _choices(field.annotation)
-            metavar = "|".join(choices) if choices else name.rpartition("_")[2].upper()
-            group.add_argument(*flags, metavar=metavar, help=text)
+    taken = parser._option_string_actions
+    fields = {
+        name: field for name, field in ServerSettings.model_fields.items() if flag_of(name) not in taken
+    }
+    fields = {name: field for name, field in fields.items() if field.description}
+    parser.set_defaults(setting_names=[*fields, *IDLE_FLAGS, *FIXED_FLAGS])
+    text = "A YAML file of settings. Variables, such as MORAY_GRPC_PORT, win over it, and flags over both."
+    parser.add_argument("--config", type=Path, metavar="FILE", help=text)
+    text = fields.pop("model").description or ""
+    if positional_model:
+        parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
+        parser.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
+    else:
+        parser.add_argument("--model", help=f"Start a server for this command alone. {text}")
+    for name in (*IDLE_FLAGS, *FIXED_FLAGS):
+        options = _options(name, str) | ({"nargs": "+"} if name.endswith("_sizes") else {})
+        parser.add_argument(flag_of(name), **options, help=argparse.SUPPRESS)
+    if not is_serve:
+        text = "`moray serve --help` describes them all. They cover: " + "; ".join(_GROUPS) + "."
+        parser.add_argument_group("server settings", text)
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    for name, field in fields.items():
+        options = _options(name, field.annotation)
+        if name == "api_key":  # To the other commands, it is the one key that they send.
+            options = {"metavar": "KEY"} | ({"nargs": "+", "action": "append"} if is_serve else {})
+        shorts = [short for short, meant in SHORT_FLAGS.items() if meant == name]
+        group = next(groups[title] for title, pattern in _GROUPS.items() if re.search(pattern, name))
+        text = _help(field) if is_serve else argparse.SUPPRESS
+        group.add_argument(flag_of(name), *shorts, **options, help=text)
+
+
+def _options(name: str, annotation: Any) -> dict[str, Any]:
+    if name in SWITCHES:
+        return {"action": argparse.BooleanOptionalAction}
+    metavar = "|".join(_choices(annotation)) or name.rpartition("_")[2].upper()
+    return {"metavar": metavar, "nargs": "+" if get_origin(annotation) is list else None}
+
+
+def _help(field: FieldInfo) -> str:
+    shows_default = field.default not in (None, "", []) and field.annotation is not bool
+    default = " ".join(field.default) if isinstance(field.default, list) else field.default
+    return f"{field.description}{f' Default: {default}.' if shows_default else ''}".replace("%", "%%")
 
 
 def add_server_address_flag(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +94,21 @@ def _choices(annotation: Any) -> list[str]:
 def _given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(arguments, name, None) for name in arguments.setting_names}
     values["model"] = values.get("model") or getattr(arguments, "named_model", None)
+    if isinstance(keys := values.get("api_key"), list):
+        if not values["model"] and max(map(len, keys)) > 1:  # The model's name must never become a key.
+            raise StartupError("--api-key takes several keys, so name the model before it")
+        values["api_key"] = [key for some in keys for key in some]
     return {name: value for name, value in values.items() if value is not None}
+
+
+def problems_of_settings(arguments: argparse.Namespace) -> list[str]:
+    """To be named together with the flags that were not understood."""
+    if "setting_names" in arguments:
+        try:
+            load_settings(_given_flags(arguments) | {"model": "any"}, arguments.config)
+        except StartupError as error:
+            return [str(error)]
+    return []
 
 
 def settings_from(arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> ServerSettings:
@@ -98,6 +140,6 @@ async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
     from moray_coordinator.server import running_server
 
     private: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grpc": False}
-    private |= {"api_key": None, "ssl_certfile": None, "ssl_keyfile": None, "shutdown_timeout": 0}
+    private |= {"api_key": [], "ssl_certfile": None, "ssl_keyfile": None, "shutdown_timeout": 0}
     async with running_server(settings.model_copy(update=private)) as server:
         yield server

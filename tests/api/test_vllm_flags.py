@@ -8,6 +8,7 @@ from moray.cli.server_flags import settings_from
 from moray_coordinator.model import load_served_model
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.startup.start import start_runner
 from tests.api.formats import write_thinker
 from tests.end_to_end.live_server import LiveServer
 from tests.support.checkpoints import write_checkpoint
@@ -77,6 +78,55 @@ def test_a_config_file_may_hold_vllms_flags(tmp_path):
     )
     settings = settings_for("serve", "m", "--config", path)
     assert (settings.served_model_name, settings.dtype, len(settings.notes)) == (["a"], "float32", 1)
+
+
+def test_a_switch_in_a_file_may_be_turned_off_either_way(tmp_path):
+    for line, is_on in (
+        ("no-enable-prefix-caching: true", False),
+        ("no-enable-prefix-caching: false", True),
+        ("enable-prefix-caching: no", False),
+    ):
+        (path := tmp_path / "vllm.yaml").write_text(line)
+        assert settings_for("serve", "m", "--config", path).enable_prefix_caching == is_on
+
+
+def test_choices_of_vllms_kernels_and_loaders_get_a_line_each():
+    line = "--attention-backend X -cc.pass_config.fuse=1 -O3 --moe_backend=y --load-format hf -pp 1"
+    settings = settings_for("serve", "m", *line.split())
+    assert (settings.model, settings.load_format, len(settings.notes)) == ("m", "auto", 5)
+
+
+def test_all_that_is_not_supported_is_named_at_once_with_what_to_do(tmp_path, capsys):
+    (path := tmp_path / "vllm.yaml").write_text("speculative-config: '{}'")
+    line = f"--enable-lora --hf-token hunter2 --enable-sleep-mode -pp 2 --quantization awq --config {path}"
+    with pytest.raises(SystemExit):
+        settings_for("serve", "m", *line.split())
+    [error] = capsys.readouterr().err.splitlines()
+    assert error.count("not supported: ") == 6 and "did you mean" not in error and "hunter2" not in error
+    assert "--enable-lora is not supported: merge the adapter" in error
+
+
+@pytest.mark.parametrize("line", ["--api-key hunter2 serve m", "serve m --admin-key a hunter2"])
+def test_a_misplaced_key_is_not_shown(capsys, line):
+    with pytest.raises(SystemExit):
+        settings_for(*line.split())
+    assert "hunter2" not in capsys.readouterr().err
+
+
+def test_several_keys_never_include_the_model(monkeypatch):
+    monkeypatch.setenv("MORAY_MODEL", "other")
+    assert len(settings_for("serve", "m", "--api-key", "a", "b", "--api-key", "c").api_key) == 3
+    with pytest.raises(StartupError, match="name the model before it"):
+        settings_for("serve", "--api-key", "a", "m")
+
+
+def test_vllms_variable_allows_a_length_past_the_models(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, "llama", max_position_embeddings=32)
+    line = ("serve", folder, "--device", "cpu", "--max-model-len", 64)
+    with pytest.raises(StartupError, match="--allow-long-max-model-len"):
+        start_runner(settings_for(*line).for_engine())
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert start_runner(settings_for(*line).for_engine()).limits.max_model_len == 64
 
 
 def test_a_requests_seed_is_not_the_servers():

@@ -35,7 +35,12 @@ def test_the_client_and_the_command_line_load_neither_torch_nor_ray():
 def test_help_shows_the_public_settings_only():
     text = run_moray("serve", "--help").stdout
     assert "--mamba-ssu-algorithm auto|simple|vertical|horizontal|deferred" in text
-    assert "share-one-gpu" not in text
+    assert "share-one-gpu" not in text and "\naccess:\n" in text
+
+
+def test_a_commands_help_is_about_that_command():
+    text = run_moray("chat", "--help").stdout
+    assert "--temperature" in text and "moray serve --help" in text and "--mamba" not in text
 
 
 def test_generate_streams_text_or_prints_json(server):

@@ -21,7 +21,9 @@ SAVED = {
 @pytest.fixture(autouse=True)
 def own_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith("MORAY_")})
+    monkeypatch.setattr(
+        os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(("MORAY_", "VLLM_"))}
+    )
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
@@ -55,9 +57,40 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         load_environment()
 
 
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("name", ["MORAY_API_KEY", "moray_api_key", "VLLM_API_KEY", "vllm_api_key"])
+def test_a_key_is_honoured_under_each_of_its_names(tmp_path, name, in_file):
+    os.environ.update(MORAY_API_KEY="", VLLM_API_KEY="")  # As Compose passes them when they are unset.
+    if in_file:
+        (tmp_path / ".env").write_text(f"{name}=hunter2\n")
+    else:
+        os.environ[name] = "hunter2"
+    load_environment()
+    assert [key.get_secret_value() for key in load_settings({"model": "m"}).api_key] == ["hunter2"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"{name}=hunter2" for name in ("MORAY_KEY", "MORAY_TOKEN", "moray-api-key", "MORAY_API_KEY_FILE")),
+        *(f"{name}=hunter2" for name in ("VLLM_APIKEY", "VLLM_API_KEYS", "VLLM_API_TOKEN", "vllm_secret")),
+        "MORAY_API_KEY:hunter2",
+        "VLLM_API_KEY hunter2",
+        "set MORAY_API_KEY=hunter2",
+        "$env:MORAY_API_KEY='hunter2'",
+    ],
+)
+def test_what_looks_like_a_key_and_is_not_understood_stops_the_start(tmp_path, line):
+    (tmp_path / ".env").write_text(line)
+    with pytest.raises(StartupError) as refusal:
+        load_environment()
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_are_not():
     for name in "SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_GRPC", "PORT_8000_TCP", "GRPC_PORT_50051_TCP":
         os.environ[f"MORAY_{name}"] = "1"
+    os.environ.update(VLLM_MAX_TOKENIZE_TOKENS="1", VLLM_USE_FASTOKENS="1", OPENAI_API_KEY="theirs")
     load_environment()
     os.environ["MORAY_TENSOR_PARALEL_SIZE"] = "2"
     with pytest.raises(StartupError, match="did you mean MORAY_TENSOR_PARALLEL_SIZE"):
@@ -68,4 +101,4 @@ def test_the_command_reads_the_file_and_names_the_nearest_flag(tmp_path):
     (tmp_path / ".env").write_text("MORAY_MODEL=./absent\n")
     assert run_moray("serve", status=1).stderr == "moray: error: there is no folder ./absent\n"
     refusal = run_moray("serve", "m", "--max-model-length=5", status=2).stderr
-    assert refusal == "moray: error: unknown flag --max-model-length; did you mean --max-model-len?\n"
+    assert refusal == "moray: error: --max-model-length is unknown: did you mean --max-model-len?\n"

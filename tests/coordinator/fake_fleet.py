@@ -45,7 +45,7 @@ class FakeFleet:
         self.client = moray.Client(
             self.address,
             timeout=120,
-            api_key=settings.get("api_key"),
+            api_key=next((key.get_secret_value() for key in self.settings.api_key), None),
             ca_file=settings.get("ssl_certfile"),
         )
 
@@ -58,7 +58,7 @@ class FakeFleet:
         )
         enter = self._stack.enter_async_context
         self.address = await enter(serve_grpc(coordinator, "127.0.0.1", 0, access, self.fleet))
-        self.url = await enter(serve_http(coordinator, "127.0.0.1", 0, access))
+        self.url = await enter(serve_http(coordinator, "127.0.0.1", 0, access, self.settings.root_path))
         self._stack.push_async_callback(self.fleet.stop)
         self.fleet.start(self._launch)
 

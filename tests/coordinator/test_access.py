@@ -68,6 +68,25 @@ def test_the_key_guards_both_protocols_and_not_the_probes(folder):
         assert server.client.generate("A", max_tokens=2).text == "AA"
 
 
+def test_each_of_several_keys_is_admitted_and_has_cached_prefixes_of_its_own(folder):
+    with FakeFleet(folder, api_key=["one", "two"], admin_key="admin") as server:
+
+        def salts(key, salt):
+            with moray.Client(server.address, api_key=key) as client:
+                client.generate("A", max_tokens=1, cache_salt=salt or None)
+                whole = server.replicas[0].last_submission.cache_salt
+                list(client.stream("A", max_tokens=1, cache_salt=salt or None))
+                streamed = server.replicas[0].last_submission.cache_salt
+            body = json.dumps({"prompt": "A", "max_tokens": 1, "cache_salt": salt or None}).encode()
+            assert fetch(f"{server.url}/v1/completions", f"Bearer {key}", body)[0] == 200
+            return {whole, streamed, server.replicas[0].last_submission.cache_salt}
+
+        [first] = salts("one", "")
+        others = [salts("two", ""), salts("two", first), salts("admin", ""), salts("one", "x")]
+        assert [len(each) for each in others] == [1] * 4
+        assert len({first}.union(*others)) == 5
+
+
 def test_a_malformed_request_does_not_put_its_key_in_the_log(folder, caplog):
     with FakeFleet(folder, **KEYS) as server:
         host, port = server.url.removeprefix("http://").split(":")
@@ -123,6 +142,7 @@ def test_an_open_port_beyond_loopback_is_warned_of(host, keys, warns):
     ("flags", "cause"),
     [
         ({"api_key": ""}, "--api-key must be 1 to"),
+        ({"api_key": []}, "--api-key must be text"),
         ({"api_key": "a secret"}, "--api-key must be 1 to"),
         ({"admin_key": ["secret"]}, "--admin-key must be text"),
         ({"api_key": "secret", "admin_key": "secret\n"}, "must differ"),

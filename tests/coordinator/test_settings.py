@@ -30,8 +30,8 @@ def test_an_error_names_where_the_value_came_from(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("grpc-prot: 1", "did you mean grpc_port"),
-        ("grpc-port: -1", r"grpc_port in .*moray\.yaml is -1"),
+        ("grpc-prot: 1", "did you mean --grpc-port"),
+        ("grpc-port: -1", r"grpc_port in .*moray\.yaml is '-1'"),
         ("- a", "must map"),
         ("a: [", "cannot read"),
     ],
@@ -42,6 +42,38 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, text, cause):
     with pytest.raises(StartupError, match=cause) as refusal:
         load_settings({"model": "m"}, config)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["0100", "1e3", "true", "12:30", "2026-01-01"])
+def test_a_key_in_a_file_is_its_text(tmp_path, key):
+    (config := tmp_path / "moray.yaml").write_text(f"api-key: {key}\nmax-num-seqs: 0100\nseed: null\n")
+    settings = load_settings({"model": "m"}, config)
+    assert [each.get_secret_value() for each in settings.api_key] == [key]
+    assert (settings.max_num_seqs, settings.seed) == (100, None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api-key: 'hunter2",
+        "api-key: *hunter2",
+        "api-key: !hunter2",
+        "api-key: #hunter2",
+        "api-key: hunter2: x",
+        "api-key: {hunter2: x}",
+        "api-key: [[hunter2]]",
+        "api-key hunter2",
+        "{api-key:hunter2}",
+        "apikey: hunter2",
+        "hf-token: hunter2",
+        "host: {api-key: hunter2}",
+    ],
+)
+def test_a_key_that_is_not_understood_stops_the_start_and_is_not_shown(tmp_path, text):
+    (config := tmp_path / "moray.yaml").write_text(text)
+    with pytest.raises(StartupError) as refusal:
+        load_settings({"model": "m"}, config)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_the_docs_list_exactly_the_public_settings():

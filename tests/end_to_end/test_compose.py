@@ -45,6 +45,16 @@ def test_every_variant_is_valid_and_publishes_on_loopback():
             assert volume["type"] == "volume" or os.path.isfile(volume["source"])
 
 
+def test_one_service_builds_the_image_and_both_get_the_env_file(tmp_path):
+    (tmp_path / ".env").write_text("NCCL_DEBUG=INFO\n")
+    for variant in (ON_CPU[:2], ON_CPU):
+        config = services(*variant, "--project-directory", tmp_path)
+        assert [name for name, service in config.items() if "build" in service] == ["worker"]
+        assert config["head"]["image"] == config["worker"]["image"]
+        assert [service["environment"]["NCCL_DEBUG"] for service in config.values()] == ["INFO"] * 2
+        assert config["head"]["environment"]["MORAY_PUBLISHED_HOST"] == config["head"]["ports"][0]["host_ip"]
+
+
 def test_the_compose_files_own_commands_serve_and_drain(folder, tmp_path, check_greedy):
     model = f"/srv/moray/checkpoints/{folder.name}"
     config = services(*ON_CPU, MODEL=model, TP="2", CHECKPOINTS=str(folder.parent), MORAY_API_KEY="k3y")

@@ -1,7 +1,6 @@
-"""Who may call: the keys and the certificate, which HTTP and gRPC share."""
+"""Who may call: the keys and the certificate, which HTTP and gRPC share, and the rules for browsers."""
 
 import hmac
-import ipaddress
 import re
 import ssl
 from collections.abc import Awaitable, Callable
@@ -11,19 +10,17 @@ from typing import Any
 
 import grpc
 import structlog
-from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from pydantic import SecretStr
 
-from moray_coordinator.frontends.openai.wire import error_object, json_response
+from moray_coordinator.caller import caller
+from moray_coordinator.frontends.browsers import BrowserRules
 from moray_coordinator.settings import ServerSettings, flag_of
 from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 
-# Probes and scrapers carry no key.
-_OPEN_PATHS = ("/health", "/live", "/metrics")
-_OPEN_SERVICE = "/grpc.health.v1.Health/"
-_REFUSAL = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+_OPEN_SERVICE = "/grpc.health.v1.Health/"  # Probes carry no key.
+KEY_REFUSAL = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
 
 
 @dataclass(frozen=True)
@@ -34,38 +31,35 @@ class Tls:
 
 @dataclass(frozen=True)
 class Access:
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)  # It opens all that the API key does, too.
     tls: Tls | None = None
+    browsers: BrowserRules = field(default_factory=BrowserRules)
 
     @classmethod
     def from_settings(cls, settings: ServerSettings) -> "Access":
-        api_key, admin_key = _key(settings, "api_key"), _key(settings, "admin_key")
-        if api_key and api_key == admin_key:
+        api_keys = tuple(dict.fromkeys(_key(each, "api_key") for each in settings.api_key))
+        admin_key = None if settings.admin_key is None else _key(settings.admin_key, "admin_key")
+        if admin_key in api_keys:
             raise StartupError("--admin-key must differ from --api-key")
-        if not api_key and not _is_loopback(settings.host):
+        if not api_keys and not settings.is_on_loopback:
             log.warning("listening beyond loopback with no --api-key", host=settings.host)
-        return cls(api_key, admin_key, _load_tls(settings.ssl_certfile, settings.ssl_keyfile))
+        tls = _load_tls(settings.ssl_certfile, settings.ssl_keyfile)
+        return cls(api_keys, admin_key, tls, BrowserRules.from_settings(settings))
 
-    def admits(self, authorization: str) -> bool:
-        return not self.api_key or _bears(authorization, self.api_key) or self.is_admin(authorization)
+    def admit(self, authorization: str) -> bool:
+        """Whether the call may go on. If so, it is marked as its key's from here on."""
+        for number, key in enumerate(filter(None, (*self.api_keys, self.admin_key))):
+            if _bears(authorization, key):
+                caller.set(str(number) if len(self.api_keys) > 1 else "")
+                return True
+        return not self.api_keys
 
     def is_admin(self, authorization: str) -> bool:
         return self.admin_key is not None and _bears(authorization, self.admin_key)
 
-    def http_guards(self) -> list[Middleware]:
-        @web.middleware
-        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if request.path in _OPEN_PATHS or self.admits(request.headers.get("Authorization", "")):
-                return await handler(request)
-            refusal = json_response(error_object(401, _REFUSAL), 401)
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            return refusal
-
-        return [guard] if self.api_key else []
-
     def grpc_guards(self) -> list[grpc.aio.ServerInterceptor]:
-        return [_GrpcGuard(self)] if self.api_key else []
+        return [_GrpcGuard(self)] if self.api_keys else []
 
 
 OPEN = Access()
@@ -80,7 +74,7 @@ class _GrpcGuard(grpc.aio.ServerInterceptor):
         self._access = access
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
-        if call.method.startswith(_OPEN_SERVICE) or self._access.admits(
+        if call.method.startswith(_OPEN_SERVICE) or self._access.admit(
             authorization_in(call.invocation_metadata)
         ):
             return await continuation(call)
@@ -88,7 +82,7 @@ class _GrpcGuard(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(messages: object, context: grpc.aio.ServicerContext) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
 
 
 def _bears(authorization: str, key: str) -> bool:
@@ -96,20 +90,11 @@ def _bears(authorization: str, key: str) -> bool:
     return scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given.strip(), key)
 
 
-def _key(settings: ServerSettings, name: str) -> str | None:
-    if (secret := getattr(settings, name)) is None:
-        return None
-    key: str = secret.get_secret_value().strip()  # A key from a file often ends in a newline.
+def _key(secret: SecretStr, name: str) -> str:
+    key = secret.get_secret_value().strip()  # A key from a file often ends in a newline.
     if not re.fullmatch(r"[!-~]{1,1024}", key):
         raise StartupError(f"{flag_of(name)} must be 1 to 1,024 ASCII characters, with no spaces")
     return key
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _load_tls(certfile: Path | None, keyfile: Path | None) -> Tls | None:

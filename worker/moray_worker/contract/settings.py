@@ -42,6 +42,10 @@ class EngineSettings(BaseModel):
         description="Most tokens in a sequence, prompt and output together. "
         "Default: the model's limit, lowered to what the KV cache holds.",
     )
+    allow_long_max_model_len: bool = Field(
+        default=False,
+        description="Let `--max-model-len` pass the model's own limit, where replies get worse.",
+    )
     max_num_seqs: int | None = Field(
         default=None,
         ge=1,

@@ -108,9 +108,10 @@ def _working_bytes(shard: ModelShard, size: int, limits: Limits, dtype: torch.dt
 
 def wanted_limits(settings: EngineSettings, defaults: Defaults, model_positions: int) -> Limits:
     """The limits if memory were no object."""
-    if settings.max_model_len and settings.max_model_len > model_positions:
+    if (settings.max_model_len or 0) > model_positions and not settings.allow_long_max_model_len:
         raise StartupError(
-            f"--max-model-len {settings.max_model_len} is more than the model's {model_positions} positions"
+            f"--max-model-len {settings.max_model_len} is more than the model's {model_positions} positions; "
+            "lower it, or pass --allow-long-max-model-len"
         )
     longest = settings.max_model_len or model_positions
     step_tokens = settings.max_num_batched_tokens or defaults.step_tokens

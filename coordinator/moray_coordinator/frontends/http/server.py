@@ -2,8 +2,9 @@
 
 import logging
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import structlog
 from aiohttp import web
@@ -13,6 +14,7 @@ from aiohttp.typedefs import Handler
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
 from moray_coordinator.frontends.access import OPEN, Access
+from moray_coordinator.frontends.http.guard import make_guard
 from moray_coordinator.frontends.openai import chat, completions, responses, service
 from moray_coordinator.frontends.openai.wire import (
     COORDINATOR,
@@ -34,17 +36,18 @@ _KEEPALIVE_SECONDS = 3660
 
 @asynccontextmanager
 async def serve_http(
-    coordinator: Coordinator, host: str, port: int, access: Access = OPEN
+    coordinator: Coordinator, host: str, port: int, access: Access = OPEN, root_path: str = ""
 ) -> AsyncIterator[str]:
     """Yields the base URL."""
     _raise_open_file_limit()
+    root_path = f"/{root_path.strip('/')}".rstrip("/")
     app = web.Application(
-        client_max_size=MAX_BODY_BYTES, middlewares=[*access.http_guards(), _errors_as_json]
+        client_max_size=MAX_BODY_BYTES, middlewares=[make_guard(access, root_path), _errors_as_json]
     )
     app[COORDINATOR] = coordinator
     for module in (completions, chat, responses, service):
-        app.add_routes(module.routes)
-    app.on_response_prepare.append(_echo_request_id)
+        _add_routes(app, module.routes, root_path)
+    app.on_response_prepare.extend([_echo_request_id, access.browsers.add_cors_headers])
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -66,6 +69,13 @@ async def serve_http(
         yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
+
+
+def _add_routes(app: web.Application, routes: Iterable[Any], root_path: str) -> None:
+    """Also without the root path, since some proxies strip it and others do not."""
+    for route in routes:
+        for root in {"", root_path}:
+            app.add_routes([web.route(route.method, root + route.path, route.handler, **route.kwargs)])
 
 
 @web.middleware

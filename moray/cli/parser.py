@@ -1,0 +1,41 @@
+"""argparse, with vLLM's spellings, and with errors that name every flag at fault and never show a value."""
+
+import argparse
+import re
+import sys
+from typing import Any
+
+from moray.cli.server_flags import problems_of_settings
+from moray_coordinator.vllm_flags import SHORT_FLAGS, flag_of, refusal_of
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(=.*)?", re.DOTALL)
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Of one command, which alone knows the right flags."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if "--" in words else len(words)
+        arguments, rest = super().parse_known_args([*map(self._usual, words[:end]), *words[end:]], namespace)
+        if rest:
+            problems = self._refusals(rest) + problems_of_settings(arguments)
+            self.exit(2, f"moray: error: {'; '.join(problems)}\n")
+        return arguments, []
+
+    def _usual(self, word: str) -> str:
+        """vLLM also takes --max_model_len, -O3, and one field of a JSON value, as in -cc.mode=3."""
+        if not (match := _FLAG.fullmatch(re.sub(r"^-O(\d)$", r"-O=\1", word))):
+            return word
+        flag = match[1].replace("_", "-")
+        return (flag_of(SHORT_FLAGS[flag]) if flag in SHORT_FLAGS else flag) + (match[3] or "")
+
+    def _refusals(self, words: list[str]) -> list[str]:
+        known = [_name_of(flag) for flag in self._option_string_actions]
+        flags = dict.fromkeys(match[0] for word in words if (match := re.match(r"--?[A-Za-z][\w-]*", word)))
+        refusals = [refusal_of(_name_of(flag), known, flag) for flag in flags]
+        return refusals or [f"there are more arguments than `{self.prog}` takes; put text in quotes"]
+
+
+def _name_of(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
