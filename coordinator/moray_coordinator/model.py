@@ -8,12 +8,12 @@ from typing import Any
 
 import structlog
 
-from moray_coordinator.chat.dialect import choose_dialect
+from moray_coordinator.chat.dialect import choose_dialect, find_end_tokens
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.validation import Validator, check_sampling
 from moray_coordinator.settings import ServerSettings
 from moray_coordinator.text.from_gguf import load_gguf_text
-from moray_coordinator.text.template import ChatTemplate, load_chat_template
+from moray_coordinator.text.template import ChatTemplate, load_chat_template, read_named_tokens
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.config import read_json
@@ -38,15 +38,17 @@ def load_served_model(
     name: str, checkpoint: Checkpoint, settings: ServerSettings | None = None
 ) -> ServedModel:
     settings = settings or ServerSettings.model_construct(model=name)
-    tokenizer, template = _load_text(checkpoint, settings)
+    tokenizer, template, named_tokens = _load_text(checkpoint, settings)
     dialect = None
     if tokenizer and template:
-        dialect = choose_dialect(template, tokenizer, settings.reasoning_parser, settings.tool_call_parser)
+        parsers = settings.reasoning_parser, settings.tool_call_parser
+        dialect = choose_dialect(template, tokenizer, *parsers, bool(settings.chat_template))
     if tokenizer is None:
         log.warning("the model has no tokenizer.json, so only token ids go in and come out")
+    end_tokens = find_end_tokens(tokenizer, named_tokens, dialect) if tokenizer else []
     validator = Validator(
         vocab_size=checkpoint.vocab_size,
-        eos_token_ids=checkpoint.stop_token_ids,
+        eos_token_ids=tuple(dict.fromkeys([*checkpoint.stop_token_ids, *end_tokens])),
         defaults=_sampling_defaults(_generation_config(checkpoint, settings.generation_config)),
         tokenizer=tokenizer,
         dialect=dialect,
@@ -58,17 +60,19 @@ def load_served_model(
 
 def _load_text(
     checkpoint: Checkpoint, settings: ServerSettings
-) -> tuple[Tokenizer | None, ChatTemplate | None]:
+) -> tuple[Tokenizer | None, ChatTemplate | None, dict[str, str]]:
+    """Also returns the tokens that the tokenizer's own files name."""
     source = _template_source(settings.chat_template) if settings.chat_template else None
     if checkpoint.gguf and not settings.tokenizer:
-        return load_gguf_text(checkpoint.gguf, checkpoint.vocab_size, source)
+        return *load_gguf_text(checkpoint.gguf, checkpoint.vocab_size, source), {}
     folder = checkpoint.folder
     if given := settings.tokenizer:
         folder = Path(given) if os.path.isdir(given) else download(given, METADATA_FILES)
     tokenizer = load_tokenizer(folder, checkpoint.vocab_size)
     if given and tokenizer is None:
         raise StartupError(f"--tokenizer {given} has no tokenizer.json")
-    return tokenizer, load_chat_template(folder, tokenizer, source) if tokenizer else None
+    template = load_chat_template(folder, tokenizer, source) if tokenizer else None
+    return tokenizer, template, read_named_tokens(folder)
 
 
 def _template_source(given: str) -> str:

@@ -70,13 +70,22 @@ class ServerSettings(BaseSettings, EngineSettings):
     )
     chat_template: str | None = Field(default=None, description="A Jinja chat template: a file, or its text.")
     reasoning_parser: Literal[
-        "auto", "none", "openai_gptoss", "nemotron_v3", "nano_v3", "qwen3", "deepseek_r1"
+        "auto", "none", "openai_gptoss", "nemotron_v3", "nano_v3", "super_v3", "qwen3", "deepseek_r1"
     ] = Field(
-        default="auto", description="`auto` follows the chat template. The last four all mean think tags."
+        default="auto", description="`auto` follows the chat template. The last five all mean think tags."
     )
-    tool_call_parser: Literal["auto", "openai", "hermes", "granite4", "qwen3_coder", "qwen3_xml"] = Field(
-        default="auto", description="`openai` means Harmony. The others all read both kinds of tagged call."
-    )
+    tool_call_parser: Literal[
+        "auto",
+        "openai",
+        "hermes",
+        "granite4",
+        "qwen3_json",
+        "qwen3_coder",
+        "qwen3_xml",
+        "nemotron_json",
+        "llama3_json",
+        "llama4_json",
+    ] = Field(default="auto", description="The format of tool calls. `auto` follows the chat template.")
     generation_config: str = Field(
         default="auto",
         description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",

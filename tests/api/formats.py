@@ -18,19 +18,10 @@ HARMONY_TOKENS = [
 ]
 TAG_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
-# Like the published one, it reads one leading system message and one call a message.
+# Moray writes Harmony itself. The template only shows that the model speaks it.
 HARMONY_TEMPLATE = """\
-<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}
-{%- if messages[0].role == 'system' %} {{ messages[0].content }}{% endif %}
-{%- for tool in tools or [] %} {{ '// ' + tool.function.description + tool.function.name }}{% endfor %}<|end|>
-{%- for message in messages %}
-{%- if 'tool_calls' in message %}
-{%- if message.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ message.thinking }}<|end|>
-{%- endif %}
-{%- set call = message.tool_calls[0].function %}
-<|start|>assistant to=functions.{{ call.name }}<|message|>{{ call.arguments | tojson }}<|call|>
-{%- elif message.role != 'system' %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>
-{%- endif %}
+{%- for message in messages %}<|start|>{{ message.role }}
+{%- if message.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ message.content }}<|end|>
 {%- endfor %}
 {%- if add_generation_prompt %}<|start|>assistant{% endif %}"""
 

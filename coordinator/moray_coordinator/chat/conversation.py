@@ -1,26 +1,25 @@
 """Checks a chat, and puts its messages and tools in the shape that templates read."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from moray_coordinator.chat.tools import TOOL_NAME, Tool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.json_values import checked_json, parse_json
 
 MAX_MESSAGES = 16384
+MAX_CALLS = 2**15
+MAX_CALL_BYTES = 2**24
 MAX_TOOLS = 1024
 MAX_TOOLS_BYTES = 2 * 2**20
 MAX_TEMPLATE_ARGUMENTS_BYTES = 2**20
 ROLES = ("system", "developer", "user", "assistant", "tool")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 Message = dict[str, Any]
-Function = dict[str, Any]
 
-# Templates and grammars splice a name into their markup, so it cannot be free text.
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _RESERVED_ARGUMENTS = (
     "messages",
@@ -52,14 +51,27 @@ class Chat:
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    tools: list[Function]  # Those that the prompt describes.
-    callable_tools: list[Function]  # Those that a grammar allows.
+    tools: list[Tool]  # Those that the prompt describes.
+    callable_tools: list[Tool]  # Those that a grammar allows.
     must_call: bool
     parallel_calls: bool
     reasoning_effort: str | None
     template_arguments: dict[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
+
+    @property
+    def continues_thought(self) -> bool:
+        """The message to be continued was cut off in its reasoning."""
+        last = self.messages[-1]
+        return self.continue_final_message and "reasoning" in last and not last["content"]
+
+    def nearest_effort(self, known: Sequence[str]) -> str | None:
+        """Of two that are as near, the higher."""
+        if self.reasoning_effort is None or not known:
+            return None
+        wanted = EFFORTS.index(self.reasoning_effort)
+        return min(known, key=lambda effort: (abs(EFFORTS.index(effort) - wanted), -EFFORTS.index(effort)))
 
 
 def check_chat(chat: Chat) -> Conversation:
@@ -72,6 +84,9 @@ def check_chat(chat: Chat) -> Conversation:
     if effort not in (None, *EFFORTS):
         raise InvalidRequest("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
     given = _list("messages", chat.messages, 1, MAX_MESSAGES)
+    calls = [each.get("tool_calls") for each in given if isinstance(each, dict)]
+    if sum(len(each) for each in calls if isinstance(each, Sequence)) > MAX_CALLS:
+        raise InvalidRequest("messages", f"hold more than {MAX_CALLS} tool calls")
     messages = [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
     if chat.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
         raise InvalidRequest("continue_final_message", "needs the assistant's text as the last message")
@@ -122,7 +137,7 @@ def _message(field: str, given: Any) -> Message:
     if from_assistant and (reasoning := given.get("reasoning") or given.get("reasoning_content")):
         message["reasoning"] = message["reasoning_content"] = _text(f"{field}.reasoning", reasoning)
     if from_assistant and given.get("tool_calls"):
-        calls = _list(f"{field}.tool_calls", given["tool_calls"], 1, MAX_TOOLS)
+        calls = _list(f"{field}.tool_calls", given["tool_calls"], 1, MAX_CALLS)
         message["tool_calls"] = [_call(f"{field}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
     return message
 
@@ -144,51 +159,57 @@ def _text(field: str, value: Any) -> str:
 
 
 def _call(field: str, given: Any) -> dict[str, Any]:
+    """Whatever a model once wrote must be able to come back: any name, and any text as arguments."""
     function = _function(field, given)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(f"{field}.function.arguments", arguments)
-    if not isinstance(arguments, dict):
-        raise InvalidRequest(f"{field}.function.arguments", "must be a JSON object")
+    name, written = _text(f"{field}.function.name", function.get("name")), function.get("arguments") or "{}"
+    field_of_arguments = f"{field}.function.arguments"
+    if not isinstance(written, str):
+        if not isinstance(written, dict):
+            raise InvalidRequest(field_of_arguments, "must be a JSON object")
+        written = checked_json(field_of_arguments, written, MAX_CALL_BYTES)
+    try:
+        arguments = parse_json(field_of_arguments, written)
+        checked_json(field_of_arguments, arguments, MAX_CALL_BYTES)
+    except InvalidRequest:
+        arguments = None
+    # Templates need an object.
+    arguments = arguments if isinstance(arguments, dict) else {"unparsed_arguments": written}
     return {
         "id": _text(f"{field}.id", given.get("id") or ""),
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        "function": {"name": name, "arguments": arguments},
+        "written_arguments": written,
     }
 
 
-def _function(field: str, given: Any) -> Function:
+def _function(field: str, given: Any) -> dict[str, Any]:
     if not isinstance(given, dict) or given.get("type", "function") != "function":
         raise InvalidRequest(f"{field}.type", "must be function")
-    function = given.get("function")
-    name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
-        raise InvalidRequest(f"{field}.function.name", "must be 1 to 128 letters, digits and _ . : / -")
+    if not isinstance(given.get("function"), dict):
+        raise InvalidRequest(f"{field}.function", "must be an object")
     return given["function"]
 
 
-def _tools(given: Any) -> list[Function]:
-    tools: dict[str, Function] = {}
+def _tools(given: Any) -> list[Tool]:
+    tools: dict[str, Tool] = {}
     for index, tool in enumerate(_list("tools", given, 0, MAX_TOOLS)):
-        field = f"tools[{index}]"
-        function = _function(field, tool)
-        name, parameters = (
-            function["name"],
-            function.get("parameters") or {"type": "object", "properties": {}},
-        )
+        function, field = _function(f"tools[{index}]", tool), f"tools[{index}].function"
+        name, parameters = function.get("name"), function.get("parameters") or {}
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+            raise InvalidRequest(f"{field}.name", "must be 1 to 128 letters, digits and _ . : / -")
         if name in tools:
-            raise InvalidRequest(f"{field}.function.name", f"repeats {name}")
+            raise InvalidRequest(f"{field}.name", f"repeats {name}")
         if not isinstance(parameters, dict):
-            raise InvalidRequest(f"{field}.function.parameters", "must be a JSON schema")
-        description = _text(f"{field}.function.description", function.get("description") or "")
-        tools[name] = {"name": name, "description": description, "parameters": parameters}
-    checked_json("tools", tools, MAX_TOOLS_BYTES)
+            raise InvalidRequest(f"{field}.parameters", "must be a JSON schema")
+        description = _text(f"{field}.description", function.get("description") or "")
+        tools[name] = Tool(name, description, parameters, function.get("strict") is True)
+    checked_json("tools", list(map(vars, tools.values())), MAX_TOOLS_BYTES)
     return list(tools.values())
 
 
-def _chosen_tools(tools: list[Function], choice: Any) -> list[Function]:
+def _chosen_tools(tools: list[Tool], choice: Any) -> list[Tool]:
     if isinstance(choice, NamedTool):
-        if named := [tool for tool in tools if tool["name"] == choice.name]:
+        if named := [tool for tool in tools if tool.name == choice.name]:
             return named
         raise InvalidRequest("tool_choice", f"names {choice.name!r:.140}, which is not among the tools")
     if choice not in ("auto", "none", "required"):

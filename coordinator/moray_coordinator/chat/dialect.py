@@ -1,56 +1,89 @@
-"""A model's way of chatting: its template going in, and its reply format coming out."""
+"""A model's way of chatting: its prompts going in, and its reply format coming out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from moray_coordinator.chat import harmony, tags
 from moray_coordinator.chat.conversation import Conversation
+from moray_coordinator.chat.formats import function_tags, harmony, hermes, llama_json, nemotron_json
+from moray_coordinator.chat.formats.think_tags import ThinkTags
 from moray_coordinator.chat.parser import Parser
-from moray_coordinator.chat.tagged_calls import spell_out_tools
+from moray_coordinator.chat.prompts.harmony import HarmonyPrompts
+from moray_coordinator.chat.prompts.templated import TemplatedPrompts
+from moray_coordinator.chat.reading.harmony import CHANNEL, MARKERS, MESSAGE
+from moray_coordinator.chat.reading.tags import THINK
+from moray_coordinator.chat.tool_schemas import Rigour, arguments_grammar
+from moray_coordinator.text.grammar import GrammarBuilder
 from moray_coordinator.text.template import ChatTemplate
 from moray_coordinator.text.tokenizer import Tokenizer
 from moray_worker.contract.errors import StartupError
+
+# A template has the first whose sign it holds.
+CALL_FORMATS = (nemotron_json.FORMAT, function_tags.FORMAT, llama_json.FORMAT, hermes.FORMAT)
 
 
 @dataclass(frozen=True)
 class Dialect:
     template: ChatTemplate
-    replies: harmony.Harmony | tags.Tags
+    prompts: HarmonyPrompts | TemplatedPrompts
+    replies: harmony.Harmony | ThinkTags
 
     def encode(self, conversation: Conversation) -> list[int]:
-        messages, variables = self.replies.template_inputs(conversation)
-        if not self.template.mentions("developer"):
-            messages = [
-                each | {"role": "system"} if each["role"] == "developer" else each for each in messages
-            ]
-        if not self.template.mentions("tools"):
-            messages = spell_out_tools(messages, conversation.tools)
-        elif conversation.tools:
-            variables["tools"] = [{"type": "function", "function": tool} for tool in conversation.tools]
-        if conversation.reasoning_effort:
-            variables["reasoning_effort"] = conversation.reasoning_effort
-        variables |= conversation.template_arguments
-        variables["add_generation_prompt"] = conversation.add_generation_prompt
-        return self.template.encode(messages, variables, conversation.continue_final_message)
+        return self.prompts.markup.encode(self.prompts.render(conversation))
 
     def parser_maker(
         self, conversation: Conversation, prompt: Sequence[int], constrained: bool
-    ) -> Callable[[], Parser | None]:
-        return partial(self.replies.parser, conversation, prompt, constrained)
+    ) -> Callable[[], Parser] | None:
+        return self.replies.parser_maker(conversation, prompt, constrained)
+
+    def frame(
+        self,
+        builder: GrammarBuilder,
+        answer: str | None,
+        conversation: Conversation,
+        prompt: Sequence[int],
+        rigour: Rigour,
+    ) -> str:
+        """The grammar of a whole reply: any reasoning, and then `answer` or a call."""
+        tools = conversation.callable_tools
+        arguments = {tool.name: arguments_grammar(builder, tool, rigour) for tool in tools}
+        return self.replies.frame(builder, answer, arguments, conversation, prompt)
 
 
 def choose_dialect(
-    template: ChatTemplate, tokenizer: Tokenizer, reasoning_parser: str = "auto", tool_parser: str = "auto"
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    reasoning_parser: str = "auto",
+    tool_parser: str = "auto",
+    insists_on_template: bool = False,
 ) -> Dialect:
     """The template and the tokenizer tell the format. The two parser settings can overrule them."""
-    ids = tokenizer.added_token_ids
-    named_harmony = reasoning_parser == "openai_gptoss" or tool_parser == "openai"
-    missing = [marker for marker in harmony.MARKERS if marker not in ids]
+    named_harmony = reasoning_parser in harmony.PARSER_NAMES or tool_parser in harmony.PARSER_NAMES
+    missing = [marker for marker in MARKERS if marker not in tokenizer.added_token_ids]
     if named_harmony and missing:
         raise StartupError(f"the Harmony parser was asked for, but the tokenizer has no {missing[0]} token")
-    if named_harmony or (reasoning_parser == "auto" and not missing and template.mentions(harmony.CHANNEL)):
-        return Dialect(template, harmony.Harmony({marker: ids[marker] for marker in harmony.MARKERS}))
-    reasons = template.mentions(tags.THINK) if reasoning_parser == "auto" else reasoning_parser != "none"
-    tag_ids = {tag: ids[tag] for tag in tags.TAGS if tag in ids}
-    return Dialect(template, tags.Tags(tag_ids, tokenizer.spelled_bytes, reasons))
+    named = [each for each in CALL_FORMATS if tool_parser in each.parser_names]
+    taught = [each for each in CALL_FORMATS if template.mentions(each.sign)]
+    call_format = (*named, *taught, hermes.FORMAT)[0]
+    is_harmony = named_harmony or (not missing and template.mentions(CHANNEL))
+    prompts: HarmonyPrompts | TemplatedPrompts
+    if is_harmony and not insists_on_template:
+        prompts = HarmonyPrompts(tokenizer)
+    else:
+        prompts = TemplatedPrompts(template, call_format)
+    if named_harmony or (is_harmony and reasoning_parser == "auto"):
+        return Dialect(template, prompts, harmony.Harmony(tokenizer))
+    reasons = template.mentions(THINK) if reasoning_parser == "auto" else reasoning_parser != "none"
+    return Dialect(template, prompts, ThinkTags(tokenizer, call_format, reasons))
+
+
+def find_end_tokens(
+    tokenizer: Tokenizer, named_tokens: Mapping[str, str], dialect: Dialect | None
+) -> list[int]:
+    """Those that the tokenizer, the template and the format name. Checkpoints' configs often lack some."""
+    names = [named_tokens.get("eos_token"), named_tokens.get("eot_token")]
+    names += dialect.replies.end_markers if dialect else ()
+    tokens = [tokenizer.added_token_ids.get(name or "") for name in names]
+    # Harmony's <|end|> closes a message, and a reply has several.
+    if dialect and MESSAGE not in tokenizer.added_token_ids:
+        tokens.append(dialect.template.end_of_turn())
+    return [token for token in tokens if token is not None]

@@ -1,10 +1,9 @@
 """What the output pipeline asks of a model's reply format."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from moray_coordinator.chat.parts import Part, Parts
+from moray_coordinator.chat.parts import Parts
 
 
 class Parser(ABC):
@@ -30,11 +29,5 @@ class Parser(ABC):
     def marker(self, marker: str, parts: Parts) -> None: ...
 
     @abstractmethod
-    def end(self, parts: Parts) -> None: ...
-
-    def _start_call(self, name: str, arguments: str, parts: Parts) -> None:
-        parts.append(Part("call", arguments, self.calls, f"call_{secrets.token_hex(12)}", name))
-        self.calls += 1
-
-    def _add_arguments(self, text: str, parts: Parts) -> None:
-        parts.add("call", text, self.calls - 1)
+    def end(self, parts: Parts, cut: bool) -> None:
+        """`cut` says that the model had not finished, so that half a call must not be made to look whole."""

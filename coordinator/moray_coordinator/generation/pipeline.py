@@ -103,7 +103,7 @@ class OutputPipeline:
             rest = Parts()
             self._read([], rest, final=True)
             if self._parser:
-                self._parser.end(rest)
+                self._parser.end(rest, cut=chunk.finish_reason != "stop")
             self._pass_on(rest, chunk.parts)
             chunk.parts.add("text", self._matcher.flush())
         if self._matcher.matched:

@@ -6,11 +6,13 @@ import time
 import uuid
 from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from moray_coordinator.chat.conversation import Chat, Conversation, check_chat
 from moray_coordinator.chat.dialect import Dialect
+from moray_coordinator.chat.tool_schemas import Rigour, rigours_for
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.request import Prompt, Request, ValidRequest
 from moray_coordinator.text.grammar import Constraint, GrammarBuilder
@@ -152,16 +154,25 @@ class Validator:
         return self.dialect.encode(conversation), conversation
 
     def _grammar(self, constraint: Constraint | None, chat: Conversation | None, prompt: list[int]) -> str:
-        field, builder = constraint.field if constraint else "tools", GrammarBuilder()
+        field = constraint.field if constraint else "tools"
         self.tokenizer_for(field)
         if not self.eos_token_ids:
             raise InvalidRequest(field, "cannot be used: the model has no end token")
-        answer = builder.constraint(constraint) if constraint else None
-        if chat and self.dialect:
-            if chat.continue_final_message:
-                raise InvalidRequest(field, "cannot go with continue_final_message")
-            answer = self.dialect.replies.frame(builder, None if chat.must_call else answer, chat, prompt)
-        return builder.finish(field, answer or "")
+        if chat and chat.continue_final_message:
+            raise InvalidRequest(field, "cannot go with continue_final_message")
+
+        def write(rigour: Rigour) -> str:
+            builder = GrammarBuilder()
+            answer = builder.constraint(constraint) if constraint else None
+            if chat and self.dialect:
+                answer = self.dialect.frame(builder, None if chat.must_call else answer, chat, prompt, rigour)
+            return builder.finish(field, answer or "")
+
+        *stricter, loosest = rigours_for(chat.callable_tools if chat else [])
+        for rigour in stricter:
+            with suppress(InvalidRequest):
+                return write(rigour)
+        return write(loosest)
 
     def _checked_logit_bias(self, given: Any) -> dict[int, float]:
         if not isinstance(given, Mapping):

@@ -41,10 +41,9 @@ class GrammarBuilder:
         self._rules.append(f"{name}{'[lazy]' if shortest else ''}: {expression}")
         return name
 
-    def arguments(self, tool: dict[str, Any]) -> str:
-        # Left open, the model invents arguments that the function does not take.
-        closed = {"additionalProperties": False} if "properties" in tool["parameters"] else {}
-        return self._json({"type": "object"} | closed | tool["parameters"])
+    def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
+        """`lenient` passes over keywords that cannot be enforced."""
+        return self._part(json_schema=schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 
     def constraint(self, constraint: Constraint) -> str:
         from llguidance import LLMatcher
@@ -55,7 +54,7 @@ class GrammarBuilder:
         if kind == "json_schema":
             if not isinstance(value, dict):
                 raise InvalidRequest(field, "must be a JSON schema")
-            return self._json(value)
+            return self.json(value)
         if kind == "choice":
             if not isinstance(value, list) or not value or not all(isinstance(each, str) for each in value):
                 raise InvalidRequest(field, "must be a list of one or more strings")
@@ -84,9 +83,6 @@ class GrammarBuilder:
         if problem:
             raise InvalidRequest(field, f"cannot be used: {' '.join(problem[:300].split())}")
         return grammar
-
-    def _json(self, schema: dict[str, Any]) -> str:
-        return self._part(json_schema=schema | {"x-guidance": _JSON_STYLE})
 
     def _part(self, **definition: Any) -> str:
         name = f"part_{len(self._parts)}"

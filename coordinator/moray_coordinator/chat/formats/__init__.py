@@ -1,0 +1,1 @@
+"""The formats that models call tools in. Each file says how one is recognised, written and constrained."""

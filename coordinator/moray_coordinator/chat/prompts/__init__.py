@@ -1,0 +1,1 @@
+"""Turns a conversation into the prompt that the model was trained on."""

@@ -1,0 +1,1 @@
+"""Reads replies as they come, in time proportional to their length."""
