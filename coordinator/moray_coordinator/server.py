@@ -12,6 +12,7 @@ from pathlib import Path
 import structlog
 
 from moray_coordinator.cluster.connection import existing_ray, private_ray
+from moray_coordinator.cluster.gpu_check import checking_gpus
 from moray_coordinator.cluster.progress import StartupProgress
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access
@@ -91,10 +92,12 @@ def _note_unused_kernel_choices(settings: ServerSettings, device: str) -> None:
 
 async def _start_replicas(stack: AsyncExitStack, settings: ServerSettings, fleet: Fleet) -> None:
     ray = existing_ray(settings.ray_address) if settings.ray_address else private_ray(settings.ranks)
-    await stack.enter_async_context(ray)
-    from moray_coordinator.cluster.placement import choose_device, placed_replica  # It imports Ray.
+    async with checking_gpus(settings.device != "cpu" and not settings.ray_address) as gpu_verdict:
+        await stack.enter_async_context(ray)
+        from moray_coordinator.cluster.placement import choose_device, placed_replica  # It imports Ray.
 
-    device = await choose_device(settings)
+        if (device := await choose_device(settings)) == "cuda":
+            await gpu_verdict()
     location = await asyncio.to_thread(_location_for_ranks, settings)
     stack.push_async_callback(fleet.stop)
     fleet.start(functools.partial(placed_replica, settings, location, device))

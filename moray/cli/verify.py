@@ -55,10 +55,10 @@ def verify(
     from moray_worker.verification.verdict import Limits
 
     dummy = settings.load_format == "dummy"
+    device = operations.device if operations else choose_device(settings)  # Before any download.
     checkpoint = open_checkpoint(settings.model, weights=not dummy)
     checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
     if operations is None:
-        device = choose_device(settings)
         operations = create_operations(kernel_options(settings, checkpoint, device), device)
     tokens, is_text = token_ids(checkpoint)
     if (

@@ -80,3 +80,4 @@ if __name__ == "__main__":  # for those who must not import torch
         check_host()
     except KernelError as error:
         print(error)
+        raise SystemExit(1) from None

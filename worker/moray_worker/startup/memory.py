@@ -94,7 +94,13 @@ def _working_bytes(model: Model, operations: Operations, group: Group, wanted: L
 
 def _gpu_room(settings: EngineSettings) -> int:
     allowed = usable_bytes(settings, torch.cuda.mem_get_info()[1]) - _settled_bytes()
-    return min(allowed, torch.cuda.mem_get_info()[0] - _UNCOUNTED_BYTES)
+    return min(allowed, _free_gpu_bytes() - _UNCOUNTED_BYTES)
+
+
+def _free_gpu_bytes() -> int:
+    """Where the card shares the host's memory, CUDA counts cached files as used, though they give way."""
+    is_unified = torch.cuda.get_device_properties().is_integrated
+    return _available_host_bytes() if is_unified else torch.cuda.mem_get_info()[0]
 
 
 def _settled_bytes() -> int:

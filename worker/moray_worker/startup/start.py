@@ -6,6 +6,7 @@ import structlog
 import torch
 
 from moray_kernels import KernelError, KernelOptions, Operations, create_operations
+from moray_kernels.cuda.host import check_host
 from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import Checkpoint, open_checkpoint
@@ -36,11 +37,13 @@ log = structlog.get_logger()
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
-    if settings.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if settings.device == "cuda":
-        raise StartupError("--device cuda was given, but torch finds no GPU")
-    return torch.device("cpu")
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.device_count()):
+        return torch.device("cpu")
+    try:
+        check_host(settings.portable_kernels)
+    except KernelError as error:
+        raise StartupError(str(error)) from None
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def kernel_options(settings: EngineSettings, checkpoint: Checkpoint, device: torch.device) -> KernelOptions:
