@@ -47,7 +47,7 @@ def compare(layers, field, layer_count, cycle=1, **case):
 
 def updates(model, state, rows):
     case = MambaCase.random(MAMBA_SHAPES[model], rows, 1, ssu.STATES[state]["state_dtype"], GPU)
-    batch = Batch(rows, case.slots, torch.ones_like(case.slots), no_pages(GPU))
+    batch = Batch(case.slots, torch.ones_like(case.slots), no_pages(GPU))
     caches = [case.cache_for(backend(ssu_algorithm="auto", **ssu.STATES[state])) for _ in range(LAYERS)]
 
     def layers(algorithm):

@@ -38,7 +38,7 @@ def drift(steps=8192):
             operations = create_operations(KernelOptions(ssu_algorithm=algorithm, **options), GPU)
             cache = shape.cache_layout(operations.options).allocate(2, GPU)
             for row, step, position in zip(xbc[:, None], dt[:, None], positions[:, None], strict=True):
-                operations.ssm(row, step, layer, cache, Batch(1, slots, position, pages))
+                operations.ssm(row, step, layer, cache, Batch(slots, position, pages))
             error = (cache["state"][1] - exact) / exact.square().mean().sqrt()
             rms, bias = error.square().mean().sqrt().item(), error.mean().item()
             report(op="drift", state=state, algorithm=algorithm, error=f"{rms:.1e}", bias=f"{bias:.1e}")

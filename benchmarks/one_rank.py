@@ -9,6 +9,7 @@ With the GPUs at hand, measure instead: `moray bench MODEL -tp 2 --rows 1,32,512
 
 import argparse
 import sys
+from unittest.mock import patch
 
 from torch import Tensor
 
@@ -57,7 +58,8 @@ def estimate(arguments: argparse.Namespace) -> None:
     engine = Engine(start_runner(settings, group=group))
     for rows in arguments.rows:
         group.calls, group.sent_bytes = 0, 0
-        engine.runner.run_alone(padding_plan(rows))  # Eagerly: a graph's replay would count nothing.
+        with patch.dict(engine.runner.model_pass.graphs, clear=True):  # A replay would count nothing.
+            engine.runner.run_alone(padding_plan(rows))
         calls, sent_bytes = group.calls, group.sent_bytes
         collectives = calls * arguments.latency_us / 1e6 + sent_bytes / (arguments.bandwidth_gb_s * 1e9)
         for context in arguments.at_context:

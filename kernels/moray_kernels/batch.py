@@ -1,7 +1,7 @@
 """Where each token of a step belongs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,23 +21,27 @@ class PrefillRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One step: decode rows (one token, and earlier state) first, then prefill rows. Tensors are int32.
+    """One step: the tokens of its decode rows, then those of its prefill rows, then any padding.
 
-    Slot 0 and page 0 belong to no sequence. Padding is a decode row with slot 0 and position 0.
+    The tensors are int32. Their shapes are capacities, and decide the launches; only the device knows how
+    many rows are in use. So one CUDA graph serves every step that fits. Results for padding are undefined.
     """
 
-    decode_rows: int
     slots: Tensor
-    """`[tokens]`: the slot of each token's sequence."""
+    """`[decode rows]`. An empty row has slot 0, which belongs to no sequence. Its token may be a prefill
+    row's, so an operation runs the decode rows first, and they never change its inputs."""
     positions: Tensor
-    """`[tokens]`: each token's position in its sequence."""
+    """`[decode rows]`: how many of the sequence's tokens came before the row. 0 in an empty row."""
     page_table: Tensor
-    """`[slots, pages a sequence]`."""
-    prefill_rows: Sequence[PrefillRow] = ()
-    prefill_table: Tensor | None = None
-    """`prefill_rows` on the device, `[rows, 5]`."""
-    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """For what a backend works out once a step and shares between layers. Moray's own keep nothing here."""
+    """`[slots, pages a sequence]`. Page 0 belongs to no sequence."""
+    prefill_rows: Tensor | None = None
+    """`[rows, 5]`, each a `PrefillRow`. Empty rows come last: slot 0 and length 0, where the others end."""
+    width: int = 1
+    """Tokens in each decode row. The CUDA kernels take only 1."""
+
+    @property
+    def decode_rows(self) -> int:
+        return len(self.slots)
 
     @classmethod
     def from_rows(
@@ -47,21 +51,23 @@ class Batch:
 
         For use outside a server: it copies to the device, and takes rows past position 0 to have state.
         """
-        slots, positions = [slot for slot, _ in decode], [position for _, position in decode]
-        rows = []
+        rows, tokens = [], len(decode)
         for slot, position, length in prefill:
-            rows.append(PrefillRow(slot, len(slots), length, position, position > 0))
-            slots += [slot] * length
-            positions += range(position, position + length)
+            rows.append(PrefillRow(slot, tokens, length, position, position > 0))
+            tokens += length
 
         def on_device(values: Sequence[Any]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=page_table.device)
 
-        table = on_device(rows) if rows else None
-        return cls(len(decode), on_device(slots), on_device(positions), page_table, rows, table)
+        slots, positions = [slot for slot, _ in decode], [position for _, position in decode]
+        return cls(on_device(slots), on_device(positions), page_table, on_device(rows) if rows else None)
+
+    def decoding_rows(self) -> list[PrefillRow]:
+        """The decode rows in use, in the general form. Waits for the device: for reference code only."""
+        rows = enumerate(zip(self.slots.tolist(), self.positions.tolist(), strict=True))
+        return [PrefillRow(slot, row * self.width, self.width, at, True) for row, (slot, at) in rows if slot]
 
     def all_rows(self) -> list[PrefillRow]:
-        """Every row in the general form. Waits for the device, so only reference code calls it."""
-        slots, positions = (values[: self.decode_rows].tolist() for values in (self.slots, self.positions))
-        decode = [PrefillRow(slots[row], row, 1, positions[row], True) for row in range(self.decode_rows)]
-        return [*decode, *self.prefill_rows]
+        """Those, and the prefill rows in use."""
+        prefill = map(PrefillRow._make, () if self.prefill_rows is None else self.prefill_rows.tolist())
+        return [*self.decoding_rows(), *(row for row in prefill if row.length)]

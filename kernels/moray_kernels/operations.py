@@ -40,6 +40,13 @@ class Operations(ABC):
     def choices(self) -> dict[str, str]:
         """Which kernel serves each kind of work. The key `ssu` is there for a model with Mamba layers."""
 
+    def tuned_sizes(self, most: int) -> list[int]:
+        """Token counts, up to `most`, that between them meet every choice that is made by timing."""
+        return []
+
+    def stop_tuning(self) -> None:  # noqa: B027
+        """From now on nothing is timed. A size that was never met gets the best guess."""
+
     def concurrently(self, calls: Sequence[Callable[[], object]]) -> None:
         """Make calls that write nothing that another reads or writes. A CUDA graph runs them side by side.
 
@@ -55,6 +62,14 @@ class Operations(ABC):
     @abstractmethod
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """The same for a router's `[experts, width]` matrix, keeping a float32 one's precision."""
+
+    @abstractmethod
+    def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+        """Fill in `batch.positions` from `lengths`, and move `lengths` past every row. Slot 0 stays at 0.
+
+        A decode row's negative token becomes its slot's last token; or 0, if that draw failed.
+        `last_tokens` and `lengths` are int32 `[slots]`.
+        """
 
     @abstractmethod
     def linear(

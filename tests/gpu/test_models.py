@@ -1,31 +1,26 @@
-"""Whole models on the kernels, through the engine, with tokens and expert choices forced.
-
-A model matches if its logits' error against float32 is at most twice that of the reference in bfloat16.
-"""
+"""Whole models on the kernels, through the engine."""
 
 import json
 
 import pytest
 import torch
 
-from moray_kernels import KernelOptions, ReferenceOperations
+from moray_kernels import KernelOptions
 from moray_kernels.cuda.operations import CudaOperations
 from moray_worker.contract.request import Request
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.layers.collectives import Group
-from moray_worker.layers.model import Model
 from moray_worker.startup.loading import load_model
 from moray_worker.startup.start import start_engine
+from tests.gpu.forcing import LIMITS, ForcedKernels, Judge, positions_told, random_texts
 from tests.kernels.inputs import CPU, GPU
 from tests.support.checkpoints import REAL_CONFIGS, VARIANTS, real_config, write_checkpoint
 from tests.support.fp4 import quantize_llama
-from tests.support.ranks import sequence_logits
 from tests.worker.execution.driving import forced_logits, generate, random_prompt
 
 pytestmark = pytest.mark.gpu
 
-LIMITS = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96, "kv_cache_tokens": 2048}
 OPTIONS = {
     "default": {},
     "portable": {"portable": True},
@@ -39,77 +34,14 @@ OPTIONS = {
 }
 
 
-class ForcedChoices:
-    """Experts follow from a token's position, in a way that a CUDA graph can replay."""
-
-    def attention(self, q, k, v, layer, cache, batch, out=None):
-        self.positions = batch.positions
-        return super().attention(q, k, v, layer, cache, batch, out)
-
-    def convolve(self, xbc, layer, cache, batch):
-        self.positions = batch.positions
-        return super().convolve(xbc, layer, cache, batch)
-
-    def experts(self, x, layer, forced=None):
-        ranks = torch.arange(layer.routing.top_k, dtype=torch.int32, device=x.device)
-        positions = self.positions if len(x) == len(self.positions) else self.positions[self.wanted]
-        return super().experts(x, layer, (positions[:, None] * 5 + ranks) % layer.router.rows)
-
-
-@pytest.fixture(autouse=True)
-def tell_operations_the_wanted_rows(monkeypatch):
-    """The last experts of a prompt run on only those."""
-    forward = Model.forward
-
-    def telling(model, token_ids, batch, caches, wanted=None):
-        model.operations.wanted = wanted
-        return forward(model, token_ids, batch, caches, wanted)
-
-    monkeypatch.setattr(Model, "forward", telling)
-
-
-class ForcedReference(ForcedChoices, ReferenceOperations):
-    pass
-
-
-class ForcedKernels(ForcedChoices, CudaOperations):
-    pass
-
-
 def assert_kernels_match(folder, prompts, outputs, *, exact_device, load_format="auto", **options):
-    checkpoint = open_checkpoint(folder, weights=load_format != "dummy")
-
-    def of_reference(device, **options):
-        operations = ForcedReference(KernelOptions(**options), device)
-        model = load_model(checkpoint, operations, Group(), load_format=load_format)
-        texts = zip(prompts, outputs, strict=True)
-        return torch.cat([sequence_logits(model, [*a, *b[:-1]])[len(a) - 1 :] for a, b in texts]).cpu()
-
-    def of_kernels(graphs):
-        settings = EngineSettings(
-            model=str(folder), load_format=load_format, enforce_eager=not graphs, **LIMITS
-        )
-        engine = start_engine(settings, ForcedKernels(KernelOptions(**options), GPU))
-        assert bool(engine.runner.graphs) == graphs
-        return torch.cat(forced_logits(engine, prompts, outputs))
-
-    exact = of_reference(exact_device, dtype=torch.float32)
-
-    def errors(logits):
-        """Over all logits, and in the worst row: a mean could hide one bad step."""
-        by_row = (logits - exact).norm(dim=1) / exact.norm(dim=1)
-        return torch.stack((by_row.square().mean().sqrt(), by_row.max()))
-
-    in_bfloat16 = errors(of_reference(GPU, **options))
-    for graphs in (False, True):
-        ratios = errors(of_kernels(graphs)) / in_bfloat16
-        print(f"error ratios {ratios.tolist()} to {in_bfloat16.tolist()}, graphs {graphs}")
-        assert (ratios <= 2).all()
-
-
-def random_texts(vocab_size):
-    prompts = [random_prompt(length, vocab_size) for length in (1, 17, 150)]
-    return prompts, [random_prompt(length, vocab_size) for length in (20, 11, 19)]
+    judge = Judge(folder, prompts, outputs, exact_device=exact_device, load_format=load_format, **options)
+    for eager in (True, False):
+        settings = EngineSettings(model=str(folder), load_format=load_format, enforce_eager=eager, **LIMITS)
+        with positions_told():
+            engine = start_engine(settings, ForcedKernels(KernelOptions(**options), GPU))
+            assert bool(engine.runner.model_pass.graphs) != eager
+            judge.assert_matches(torch.cat(forced_logits(engine, prompts, outputs)))
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)

@@ -22,7 +22,7 @@ def started(request, tmp_path_factory):
     engine = start_engine(
         EngineSettings(model=str(folder), mamba_ssu_algorithm="deferred", cpu_cache_size=0.05, **limits)
     )
-    assert engine.runner.graphs
+    assert engine.runner.model_pass.graphs
     return engine
 
 

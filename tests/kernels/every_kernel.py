@@ -13,7 +13,7 @@ from moray_kernels.cuda.attention import Splits
 from moray_kernels.cuda.mamba import Update, updates_for
 from moray_kernels.cuda.tiles import Dense, Direct, Tiled
 from tests.kernels import inputs
-from tests.kernels.inputs import GPU, kernels, normal
+from tests.kernels.inputs import GPU, kernels, normal, tokens_in, with_empty_rows
 from tests.kernels.test_mamba import SHAPES, STATE_TYPES, batch_of, use
 from tests.kernels.test_products import forced
 
@@ -69,9 +69,12 @@ def mamba(portable):
             steps += [(updates[0], batch_of(prefill=[(slot, 0, 1) for slot in range(2, 15)]))]
             decodes = [*updates, *[updates[-1]] * 7, Update("simple", 16, settle_first=True), updates[-1]]
             steps += [(update, batch_of([(15, 7), (0, 0)])) for update in decodes]
-            for update, batch in [*steps, (updates[-1], batch_of([(1, 323)], [(15, 9, 3)]))]:
+            mixed = with_empty_rows(batch_of([(1, 323)], [(15, 9, 3)]), 2, 3)
+            for update, batch in [*steps, (updates[-1], mixed)]:
                 use(operations, shape, update)
-                xbc, dt = (normal(len(batch.slots), width) for width in (shape.conv_channels, shape.heads))
+                xbc, dt = (
+                    normal(tokens_in(batch) + 2, width) for width in (shape.conv_channels, shape.heads)
+                )
                 operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch)
 
 
@@ -90,7 +93,9 @@ def attention(portable):
                 ([(2, 35), (1, 301)], []),
             ):
                 batch = Batch.from_rows(*rows, table)
-                q, k, v = (normal(len(batch.slots), heads * head_size) for heads in (6, 2, 2))
+                tokens = tokens_in(batch) + 7
+                batch = with_empty_rows(batch, 3, 2) if rows[1] else batch
+                q, k, v = (normal(tokens, heads * head_size) for heads in (6, 2, 2))
                 with patch.object(operations.card, "multiprocessors", 5):  # so that blocks draw more work
                     operations.attention(q, k, v, layer, cache, batch)
             for split in splits:
@@ -107,6 +112,8 @@ def norms_and_sampling(portable):
         operations.add_rms_norm(normal(3, width), normal(3, width), weight, 1e-5)
         operations.gated_norm(normal(3, width), normal(3, width), weight, width, 1e-5, None, torch.abs)
     slots = torch.arange(2, dtype=torch.int32, device=GPU)
+    batch = with_empty_rows(batch_of([(1, 0)], [(2, 0, 3)]), 1, 1)
+    operations.begin_step(slots.new_full((4,), -1), batch, slots.new_zeros(3), slots.new_zeros(3))
     settings = inputs.sampling_settings(2, GPU, top_k=40, top_p=0.5)
     operations.draw_shard(torch.randn(2, 20003, device=GPU), 8, settings, slots, slots)
     operations.sample(torch.randn(2, 5003, device=GPU), settings, slots, slots)

@@ -4,6 +4,7 @@ import functools
 import math
 
 import torch
+from torch.nn.functional import pad
 
 from moray.bench.kernels.checks import relative_errors
 from moray.bench.kernels.inputs import GPU as GPU
@@ -18,7 +19,7 @@ from moray.bench.kernels.shapes import FALCON_MAMBA as FALCON_MAMBA
 from moray.bench.kernels.shapes import GPT_OSS_ATTENTION as GPT_OSS_ATTENTION
 from moray.bench.kernels.shapes import NEMOTRON_ATTENTION as NEMOTRON_ATTENTION
 from moray.bench.kernels.shapes import NEMOTRON_MAMBA as NEMOTRON_MAMBA
-from moray_kernels import KernelOptions, ReferenceOperations, Sampling, create_operations
+from moray_kernels import Batch, KernelOptions, ReferenceOperations, Sampling, create_operations
 
 CPU = torch.device("cpu")
 
@@ -54,6 +55,21 @@ def poisoned_cache(shape, backend, entries):
     for tensor in cache.values():
         tensor[1:].view(torch.uint8).fill_(255)  # NaN in every floating-point type
     return cache
+
+
+def tokens_in(batch):
+    return batch.decode_rows + (0 if batch.prefill_rows is None else int(batch.prefill_rows[:, 2].sum()))
+
+
+def with_empty_rows(batch, decode_rows, prefill_rows):
+    """For a batch that has prefill rows. The step must have a token for each decode row."""
+    empty = batch.slots.new_tensor([[0, tokens_in(batch), 0, 0, 0]] * prefill_rows)
+    slots, positions = (pad(each, (0, decode_rows)) for each in (batch.slots, batch.positions))
+    return Batch(slots, positions, batch.page_table, torch.cat((batch.prefill_rows, empty)))
+
+
+def with_padding(x, tokens):
+    return pad(x, (0, 0, 0, tokens), value=torch.nan)
 
 
 def sampling_settings(rows, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

@@ -19,6 +19,7 @@ from tests.kernels.inputs import (
     poisoned_cache,
     reference,
     shuffled_page_table,
+    tokens_in,
 )
 
 SHAPES = {
@@ -47,7 +48,7 @@ def random_layer(shape):
 def assert_steps_match(operations, oracle, layer, caches, batches):
     shape = layer.shape
     for batch in batches:
-        tokens = len(batch.slots)
+        tokens = tokens_in(batch)
         q, k, v = (
             column_slice(tokens, n * shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
@@ -72,7 +73,7 @@ def test_prefill_and_decode_mixed(portable, shape, fp8):
     steps = [
         ([], [(1, 0, 1), (2, 0, 15), (3, 0, 17), (4, 0, 300)]),
         ([(2, 15), (1, 1), (3, 17)], [(4, 300, 400), (5, 0, 127)]),
-        ([(4, 700), (5, 127), (2, 16), (0, 0)], [(3, 18, 2), (1, 0, 3)]),
+        ([(4, 700), (5, 127), (2, 16)], [(3, 18, 2), (1, 0, 3)]),
         ([(5, 128), (3, 20), (4, 701)], []),
         ([(4, 702)], [(5, 129, 30)]),
         ([(5, 159)], []),
@@ -184,9 +185,9 @@ def test_pages_past_four_billion_elements():
     cache["keys"][1:3].view(torch.uint8).fill_(255)
     for rows in (([], [(2, 0, 20)]), ([], [(1, 0, 20)]), ([(2, 20)], []), ([(1, 20)], [])):
         batch = Batch.from_rows(*rows, table)
-        torch.manual_seed(len(batch.slots))
-        q, k, v = (normal(len(batch.slots), 128 * heads) for heads in (32, 2, 2))
-        if batch.slots[0] == 2:
+        torch.manual_seed(tokens_in(batch))
+        q, k, v = (normal(tokens_in(batch), 128 * heads) for heads in (32, 2, 2))
+        if batch.all_rows()[0].slot == 2:
             in_far_pages = operations.attention(q, k, v, layer, cache, batch)
         else:
             assert torch.equal(operations.attention(q, k, v, layer, cache, batch), in_far_pages)

@@ -18,6 +18,7 @@ from tests.kernels.inputs import (
     poisoned_cache,
     random_mamba,
     reference,
+    tokens_in,
 )
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +43,7 @@ def use(operations, shape, update):
 
 
 def inputs_for(batch, shape):
-    return column_slice(len(batch.slots), shape.conv_channels), column_slice(len(batch.slots), shape.heads)
+    return column_slice(tokens_in(batch), shape.conv_channels), column_slice(tokens_in(batch), shape.heads)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -178,7 +179,7 @@ def test_slots_past_four_billion_elements(algorithm):
     steps += [batch_of([(slot, position) for slot in slots]) for position in range(4, 13)]
     for batch in steps:
         xbc, dt = (
-            normal(len(batch.slots) // 3, width).repeat(3, 1) for width in (shape.conv_channels, shape.heads)
+            normal(tokens_in(batch) // 3, width).repeat(3, 1) for width in (shape.conv_channels, shape.heads)
         )
         y = operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch).view(3, -1)
         assert torch.equal(y[0], y[1]) and torch.equal(y[0], y[2])

@@ -37,10 +37,6 @@ def check_shape(shape: AttentionShape) -> None:
         )
 
 
-def _locations(shape: AttentionShape, cache: Cache, batch: Batch) -> tuple[Tensor | int, ...]:
-    return cache["keys"], cache["values"], shape.window or 0, batch.page_table, batch.slots, batch.positions
-
-
 def _rotation(layer: Attention) -> tuple[Tensor | None, float]:
     return (layer.rope.frequencies, float(layer.rope.magnitude)) if layer.rope else (None, 1.0)
 
@@ -56,7 +52,7 @@ class AttentionKernels:
     ) -> None:
         if batch.decode_rows:
             self.decode(q, layer, cache, batch, out, k, v)
-        if batch.prefill_rows:
+        if batch.prefill_rows is not None:
             self.prefill(q, k, v, layer, cache, batch, out)
 
     def decode(
@@ -76,7 +72,8 @@ class AttentionKernels:
         workspace = q.new_empty(floats, dtype=torch.float32) if splits.most_clusters > 1 else None
         self._card.run(
             "decode_attention",
-            *(q, k, v, out, *_locations(shape, cache, batch), rows),
+            *(q, k, v, out, cache["keys"], cache["values"], shape.window or 0),
+            *(batch.page_table, batch.slots, batch.positions, rows),
             *((None, 1.0) if k is None else _rotation(layer)),
             *(layer.sinks, float(shape.scale), *splits, workspace, self._counters),
         )
@@ -88,10 +85,9 @@ class AttentionKernels:
         if len(q) != len(k):
             raise KernelError(f"q has {len(q)} tokens, but k has {len(k)}")
         turns = q.new_empty((len(q), shape.head_size), dtype=torch.float32) if layer.rope else None
-        self._card.run(
-            "append", k, v, *_locations(shape, cache, batch), batch.decode_rows, *_rotation(layer), turns
-        )
-        tables = shape.window or 0, batch.page_table, batch.prefill_table
+        assert batch.prefill_rows is not None
+        tables = shape.window or 0, batch.page_table, batch.prefill_rows
+        self._card.run("append", k, v, *pages, *tables, *_rotation(layer), turns)
         if shape.window:
             a_row = math.ceil(shape.window / PAGE_TOKENS) + 1  # as in cache.cuh
             count = len(q) // PAGE_TOKENS + len(batch.prefill_rows) * a_row

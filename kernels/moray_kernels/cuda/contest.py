@@ -5,6 +5,7 @@ matrices, one after another, with a norm between.
 """
 
 import functools
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from moray_kernels.cuda.packing import PackedMatrix
 from moray_kernels.cuda.tuning import LONGEST_TIMED, Tuner
 
 Way = TypeVar("Way")
+
+_log = logging.getLogger(__name__)
 
 
 class Contest:
@@ -46,8 +49,12 @@ class Contest:
         if len(ways) == 1 or tokens > LONGEST_TIMED:
             return ways[0]
         named = {repr(way): way for way in ways}
-        if torch.cuda.is_current_stream_capturing() and not self._tuner.knows(key, named):
-            return None
+        if not self._tuner.knows(key, named):
+            if self._tuner.stopped:
+                _log.warning("%s was not tuned at start, so it runs on a guess", key)
+                return ways[0]
+            if torch.cuda.is_current_stream_capturing():
+                return None
 
         def trials() -> dict[str, Callable[[], None]]:
             token, weight = self.random(1, 2048), torch.ones(2048, device=self._card.device)

@@ -77,8 +77,7 @@ class MambaKernels:
 
     def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
         out = xbc.new_empty(xbc.shape)
-        longest = max((row.length for row in batch.prefill_rows), default=0)
-        rows = (batch.slots, batch.decode_rows, batch.prefill_table if batch.prefill_rows else None, longest)
+        rows = batch.slots, batch.prefill_rows
         self._card.run("convolve", xbc, out, cache["conv"], layer.conv_weight, layer.conv_bias, *rows)
         return out
 
@@ -89,14 +88,14 @@ class MambaKernels:
         if batch.decode_rows:
             size = next((size for size in _BUCKETS if batch.decode_rows <= size), _BUCKETS[-1])
             self._update(updates[size], xbc, dt, y, layer, cache, batch)
-        if batch.prefill_rows:
+        if batch.prefill_rows is not None:
             recurrence, rows = self._arguments(xbc, dt, y, layer, cache, batch)
             if self._options.may_defer:
                 self._card.run(
-                    "settle", *recurrence, *rows, batch.prefill_table, *(cache[n] for n in _PENDING)
+                    "settle", *recurrence, *rows, batch.prefill_rows, *(cache[n] for n in _PENDING)
                 )
             limits = self._card.multiprocessors, self._card.shared_bytes()
-            self._card.run("scan", *recurrence, batch.prefill_table, *limits)
+            self._card.run("scan", *recurrence, batch.prefill_rows, *limits)
         return y
 
     def describe(self) -> str:

@@ -14,7 +14,7 @@ from moray_kernels.cuda.attention import AttentionKernels, check_shape
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.mamba import MambaKernels, updates_for
 from moray_kernels.cuda.products import Products
-from moray_kernels.cuda.tuning import Tuner
+from moray_kernels.cuda.tuning import Tuner, tuned_sizes
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
 from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
@@ -80,6 +80,12 @@ class CudaOperations(Operations):
             }
         return choices
 
+    def tuned_sizes(self, most: int) -> list[int]:
+        return tuned_sizes(most)
+
+    def stop_tuning(self) -> None:
+        self._tuner.stopped = True
+
     def concurrently(self, calls: Sequence[Callable[[], object]]) -> None:
         # Outside a graph, the host's work for a second stream would cost more than it saves.
         if len(calls) < 2 or not torch.cuda.is_current_stream_capturing():
@@ -96,6 +102,10 @@ class CudaOperations(Operations):
 
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return packing.pack_router(self.card, weight, bias)
+
+    def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+        rows = batch.slots, batch.positions, batch.prefill_rows, batch.width
+        self.card.run("begin_step", token_ids, *rows, last_tokens, lengths)
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation | None = None, out: Tensor | None = None

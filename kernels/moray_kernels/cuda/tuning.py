@@ -37,6 +37,13 @@ def coarse_bucket(tokens: int) -> int:
     return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
 
 
+def tuned_sizes(most: int) -> list[int]:
+    """A size from each bucket of either kind that is timed, or that experts keep a choice for."""
+    sizes = {bucket(tokens) for tokens in range(1, min(most, LONGEST_TIMED) + 1)}
+    sizes |= {coarse_bucket(tokens) for tokens in range(1, most + 1)}
+    return sorted({min(size, most) for size in sizes})
+
+
 def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """As a graph, so that the host's share of a launch, which differs between candidates, is not timed."""
     call()  # compiles, and makes workspaces
@@ -73,6 +80,8 @@ class Tuner:
             cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.json"
         )
         self._times = self._read()
+        self.stopped = False
+        """Set once requests are served, since timing would stall them all."""
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -86,6 +95,7 @@ class Tuner:
         They are logged, fastest first.
         """
         if not self.knows(key, names):
+            assert not self.stopped, f"{key} would have to be timed"
             self._times[key] = self._measure(prepare())
             self._write()
         _log.debug("%s: %s", key, sorted(self._times[key].items(), key=lambda each: each[1]))

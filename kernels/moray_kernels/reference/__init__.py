@@ -9,7 +9,7 @@ from moray_kernels.batch import Batch
 from moray_kernels.caches import AttentionShape, Cache, MambaShape
 from moray_kernels.operations import Operations
 from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
-from moray_kernels.reference import attention, mamba, norms, products
+from moray_kernels.reference import attention, cursors, mamba, norms, products
 from moray_kernels.reference import sampling as draws
 from moray_kernels.weights import Matrix, WeightFormat, Weights
 
@@ -40,6 +40,9 @@ class ReferenceOperations(Operations):
 
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return products.prepare(Weights(WeightFormat.DENSE, weight, bias=bias).to(self.device), torch.float32)
+
+    def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+        cursors.begin_step(token_ids, batch, last_tokens, lengths)
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation | None = None, out: Tensor | None = None

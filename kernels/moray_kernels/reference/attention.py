@@ -10,6 +10,13 @@ from moray_kernels.parameters import Attention, Rope
 _QUERIES_AT_ONCE = 512  # bounds the matrix of scores
 
 
+def _positions(rows: list[PrefillRow], tokens: int) -> Tensor:
+    positions = [0] * tokens
+    for _, first, length, position, _ in rows:
+        positions[first : first + length] = range(position, position + length)
+    return torch.tensor(positions)
+
+
 def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     angles = positions[:, None, None].float() * rope.frequencies
     cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
@@ -56,11 +63,13 @@ def _attend_to_last(q: Tensor, keys: Tensor, values: Tensor, layer: Attention) -
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch) -> Tensor:
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
     q, k, v = (x.unflatten(1, (-1, layer.shape.head_size)) for x in (q, k, v))
+    rows = batch.all_rows()
     if layer.rope:
-        q, k = _rotate(q, batch.positions, layer.rope), _rotate(k, batch.positions, layer.rope)
-    for row in batch.all_rows():
+        positions = _positions(rows, len(q)).to(q.device)
+        q, k = _rotate(q, positions, layer.rope), _rotate(k, positions, layer.rope)
+    for row in rows:
         end = row.first_token + row.length
         keys, values = (
             _extend(cache[name], new[row.first_token : end], row, layer.shape.window, batch.page_table)

@@ -15,7 +15,7 @@ _FLOAT16_TO_FLOAT32_RANGE = 2.0**112
 
 
 def convolve(xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
-    out = torch.empty(xbc.shape, dtype=xbc.dtype, device=xbc.device)
+    out = torch.zeros(xbc.shape, dtype=xbc.dtype, device=xbc.device)
     for row in batch.all_rows():
         tokens = slice(row.first_token, row.first_token + row.length)
         history = cache["conv"][row.slot]
@@ -56,13 +56,14 @@ def ssm(xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch, round
     steps = softplus(dt.float() + layer.dt_bias)
     decays = (steps * layer.decay_rate).exp()
     y = x * layer.skip[:, None]
+    rounded = set(batch.decoding_rows() if rounding_rounds else ())
     for row in batch.all_rows():
         stored = cache["state"][row.slot]
         state = stored.float() if row.has_state else torch.zeros_like(stored, dtype=torch.float32)
         for t in range(row.first_token, row.first_token + row.length):
             state = decays[t, :, None, None] * state + (steps[t, :, None] * x[t])[..., None] * b[t, :, None]
             y[t] += (state * c[t, :, None]).sum(-1)
-        if rounding_rounds and row.first_token < batch.decode_rows:
+        if row in rounded:
             stored.copy_(round_stochastically(state, stored.dtype, layer, row.position, rounding_rounds))
         else:
             stored.copy_(_saturate(state, stored.dtype))

@@ -34,7 +34,7 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
 
 def _expected(rig: Rig, q: Tensor, layer: Attention, cache: Cache, batch: Batch, rows: Tensor) -> Tensor:
     """The reference always writes the newest token, so it is given the one that is there already."""
-    few = Batch(len(rows), batch.slots[rows], batch.positions[rows], batch.page_table)
+    few = Batch(batch.slots[rows], batch.positions[rows], batch.page_table)
     last_pages = batch.page_table[few.slots, -1]
     k, v = (cache[name][last_pages, :, -1].float().flatten(1) for name in ("keys", "values"))
     return rig.reference.attention(q[rows].float(), k, v, layer, cache, few)

@@ -50,7 +50,7 @@ class _Contest:
     def moray(self, algorithm: str) -> float:
         case, operations = self._case, self._rig.operations(ssu_algorithm=algorithm, **self._options)
         cache, rows = case.cache_for(operations), len(case.slots)
-        batch = Batch(rows, case.slots, torch.ones_like(case.slots), no_pages(self._rig.device))
+        batch = Batch(case.slots, torch.ones_like(case.slots), no_pages(self._rig.device))
         stepper = Stepper(
             lambda: operations.ssm(case.xbc, case.dt, case.layer, cache, batch),
             lambda: batch.positions.add_(1),

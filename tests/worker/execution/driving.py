@@ -2,6 +2,9 @@
 
 import random
 from dataclasses import dataclass, field, replace
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ import torch
 from moray_worker.contract.request import Request, Sampling
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
+from moray_worker.scheduling.capacity import graph_capacities
+from moray_worker.startup.warm_up import empty_plan
 
 
 @dataclass
@@ -29,12 +34,26 @@ def greedy_requests(lengths, max_tokens):
     return [Request(i, random_prompt(n), max_tokens, Sampling(logprobs=0)) for i, n in enumerate(lengths)]
 
 
-def with_limits(engine, **changes):
-    """A fresh engine on the same weights, without captured graphs."""
+def with_limits(engine, padded=False, **changes):
+    """A fresh engine on the same weights. If `padded`, it steps as it would with graphs."""
     old = engine.runner
-    limits = replace(old.limits, **changes)
+    limits = replace(old.limits, capacities=(), **changes)
+    return Engine(fresh_runner(old, with_capacities(limits) if padded else limits))
+
+
+def with_capacities(limits):
+    """Roomier than the limits need, so that steps have empty rows of both kinds."""
+    return replace(limits, capacities=graph_capacities(limits.step_rows + 3, limits.step_tokens + 3))
+
+
+def fresh_runner(old, limits):
+    """In place of each graph it launches what that would hold, knowing no more than a graph does."""
     caches = old.model.allocate_caches(limits.slots + 1, limits.pages + 1)
-    return Engine(Runner(old.model, old.operations, old.group, limits, caches))
+    runner = Runner(old.model, old.operations, old.group, limits, caches)
+    for capacity in limits.capacities:
+        replay = partial(runner.model_pass.launch_for_graph, empty_plan(capacity))
+        runner.model_pass.graphs[capacity] = SimpleNamespace(replay=replay)
+    return runner
 
 
 def generate(engine, requests, before_step=lambda: None):
@@ -62,18 +81,22 @@ def forced_logits(engine, prompts, outputs):
     """
     logits_of = [[] for _ in prompts]
 
-    def force(step, logits):
-        seen = logits.to("cpu", copy=True)
-        logits.fill_(-torch.inf)
-        for row, sequence in enumerate(step.sampling):
-            logits[row, outputs[sequence.id][len(logits_of[sequence.id])]] = 0
-            logits_of[sequence.id].append(seen[row])
+    sample = engine.runner.sample
 
-    engine.logit_processors.append(force)
-    try:
-        replies = generate(engine, [Request(i, prompt, len(outputs[i])) for i, prompt in enumerate(prompts)])
-    finally:
-        engine.logit_processors.remove(force)
+    def force(plan, logits):
+        owners = {sequence.slot: sequence.id for sequence in engine.scheduler.running.values()}
+        seen = None if logits is None else logits.to("cpu", copy=True)
+        for row, slot in enumerate(plan.sections().sample_slots.tolist()):
+            own = logits_of[owners[slot]]
+            logits[row] = -torch.inf
+            logits[row, outputs[owners[slot]][len(own)]] = 0
+            own.append(seen[row])
+        return sample(plan, logits)
+
+    whole = Sampling(logprobs=0)  # so that ranks gather their logits
+    requests = [Request(i, prompt, len(outputs[i]), whole) for i, prompt in enumerate(prompts)]
+    with patch.object(engine.runner, "sample", force):
+        replies = generate(engine, requests)
     assert [reply.tokens for reply in replies] == [list(output) for output in outputs]
     return [torch.stack(rows) for rows in logits_of]
 

@@ -24,7 +24,7 @@ def test_alone(family):
 @pytest.mark.parametrize("budget", [1, 2, 3, 64, 1024])
 def test_together_under_any_token_budget(family, budget):
     requests = greedy_requests(AROUND_A_SCAN_CHUNK, 6)
-    engine = with_limits(family.engine, step_tokens=budget, graph_rows=(1, 2, 4))
+    engine = with_limits(family.engine, step_tokens=budget, padded=True)
     assert_greedy_like(family.oracle, requests, generate(engine, requests))
 
 
@@ -49,7 +49,7 @@ def test_a_newcomer_left_one_token_starts_from_no_state(family):
 
 @pytest.mark.parametrize("budget", [7, 1024])
 def test_nan_in_free_memory_is_never_read(family, budget):
-    engine = with_limits(family.engine, pages=12, max_model_len=64, step_tokens=budget, graph_rows=(4,))
+    engine = with_limits(family.engine, pages=12, max_model_len=64, step_tokens=budget, padded=True)
     caches, scheduler = engine.runner.caches, engine.scheduler
 
     def poison():
@@ -64,7 +64,7 @@ def test_nan_in_free_memory_is_never_read(family, budget):
 
 def test_forced_tokens_give_every_logit(family):
     prompts, outputs = [random_prompt(40), random_prompt(3)], [random_prompt(5), random_prompt(7)]
-    engine = with_limits(family.engine, step_tokens=16, graph_rows=(4,))
+    engine = with_limits(family.engine, step_tokens=16, padded=True)
     for prompt, output, logits in zip(prompts, outputs, forced_logits(engine, prompts, outputs), strict=True):
         expected = family.oracle.logprobs(prompt + output)[len(prompt) - 1 : -1]
         torch.testing.assert_close(logits.log_softmax(-1), expected, atol=1e-4, rtol=0)

@@ -1,21 +1,17 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moray_kernels import PAGE_TOKENS
-from moray_kernels.cuda.tuning import LONGEST_TIMED, bucket, coarse_bucket
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.request import Reason, Request, Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.timing import TimingError, time_decode
-from moray_worker.layers.collectives import Group
 from moray_worker.scheduling import pools
+from moray_worker.scheduling.capacity import Capacity
 from moray_worker.scheduling.plan import PlanBuilder, Row
-from moray_worker.startup.graphs import graph_rows_up_to
 from moray_worker.startup.start import start_engine
-from moray_worker.startup.warm_up import warm_up
 from tests.support.checkpoints import REAL_CONFIGS
 from tests.worker.execution.driving import (
     assert_greedy_like,
@@ -30,7 +26,7 @@ def test_scheduler_and_kernels_agree_on_the_page_size():
     assert pools.PAGE_TOKENS == PAGE_TOKENS
 
 
-def test_a_padding_row_leaves_a_paused_request_untouched(family):
+def test_empty_rows_and_padding_leave_a_paused_request_untouched(family):
     engine = with_limits(family.engine)
     for request in greedy_requests((5, 6, 7, 8), 9):
         engine.scheduler.submit(request)
@@ -43,8 +39,9 @@ def test_a_padding_row_leaves_a_paused_request_untouched(family):
         return slots + [tensor[sequence.pages] for tensor in caches.page_tensors]
 
     before = held_by(paused), held_by(moving[0])
-    plan = PlanBuilder().build(2, [Row(each.slot, each.planned, [9], True) for each in moving], [], (4,))
-    assert plan.graphed and plan.lengths.slots == 4
+    decode = [Row(each.slot, each.planned, [9], True) for each in moving[:2]]
+    prefill = [Row(moving[2].slot, moving[2].planned, [9, 9], True)]
+    plan = PlanBuilder().build(2, decode, prefill, pad=lambda size: Capacity(16, 8, 4))
     engine.runner.run_alone(plan)
     assert all(map(torch.equal, before[0], held_by(paused)))
     assert not all(map(torch.equal, before[1], held_by(moving[0])))
@@ -107,37 +104,15 @@ def test_logits_that_are_not_finite_fail_one_request(hybrid):
     assert_greedy_like(hybrid.oracle, requests[1:], others)
 
 
-@pytest.mark.parametrize("budget", [1, 50, 700, 8192])
-def test_warm_up_meets_every_size_that_is_tuned(budget):
-    plans = []
-    limits = pools.Limits(slots=2, pages=1024, max_model_len=16384, step_tokens=budget)
-    runner = SimpleNamespace(limits=limits, group=Group(), run_alone=plans.append)
-    warm_up(runner, (), lambda phase, fraction: None)
-    met = [plan.lengths.token_ids for plan in plans]
-    assert set(map(coarse_bucket, met)) == set(map(coarse_bucket, range(1, budget + 1)))
-    assert set(map(bucket, met)) >= set(map(bucket, range(1, min(budget, LONGEST_TIMED) + 1)))
-
-
-@pytest.mark.parametrize(("slots", "budget", "longest"), [(4, 100, 40), (1, 1, 2), (3, 2, 320), (4, 7, 3)])
-def test_warm_up_touches_only_slot_0_and_page_0(hybrid, slots, budget, longest):
-    engine = with_limits(hybrid.engine, slots=slots, step_tokens=budget, max_model_len=longest)
-    warm_up(engine.runner, graph_rows_up_to(min(slots, budget)), lambda phase, fraction: None)
-    caches = engine.runner.caches
-    assert all(tensor[0].any() for tensor in caches.page_tensors)
-    assert not any(tensor[1:].any() for tensor in (*caches.slot_tensors, *caches.page_tensors))
-
-
-@pytest.mark.parametrize("most", [1, 3, 8, 100, 512, 700])
-def test_graph_sizes_cover_every_batch_with_little_padding(most):
-    sizes = graph_rows_up_to(most)
-    assert list(sizes) == sorted(set(sizes)) and sizes[-1] == most
-    for rows in range(1, most + 1):
-        assert next(size for size in sizes if size >= rows) - rows <= max(7, rows // 4)
-
-
-def test_timing_runs_decode_steps_only_and_leaves_the_engine_usable(family):
+def test_timing_runs_decode_steps_only_and_leaves_the_engine_usable(family, monkeypatch):
     engine, positions = with_limits(family.engine), []
-    engine.logit_processors.append(lambda step, _: positions.append(step.plan.sections().positions.tolist()))
+    begin_step = engine.runner.operations.begin_step
+
+    def noting(token_ids, batch, *cursors):
+        begin_step(token_ids, batch, *cursors)
+        positions.append([row.position for row in batch.all_rows()])
+
+    monkeypatch.setattr(engine.runner.operations, "begin_step", noting)
     assert time_decode(engine, rows=3, context=200, steps=5) > 0
     assert positions == [[position] * 3 for position in range(200, 209)]
     with pytest.raises(TimingError, match="--max-model-len"):

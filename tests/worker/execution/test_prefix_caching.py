@@ -39,9 +39,9 @@ def with_host_memory(engine, **changes):
     )
 
 
-@pytest.mark.parametrize("graph_rows", [(), (4,)])
-def test_each_turn_starts_from_the_last_reply(family, graph_rows):
-    engine, history = with_limits(family.engine, graph_rows=graph_rows), []
+@pytest.mark.parametrize("padded", [False, True])
+def test_each_turn_starts_from_the_last_reply(family, padded):
+    engine, history = with_limits(family.engine, padded=padded), []
     for length in (44, 17, 1, 30):  # Snapshots on a page's edge and inside one, past gpt-oss's window.
         prompt = history + random_prompt(length)
         reply = ask(family, engine, greedy(prompt))
@@ -49,10 +49,10 @@ def test_each_turn_starts_from_the_last_reply(family, graph_rows):
         history = prompt + reply.tokens
 
 
-@pytest.mark.parametrize("graph_rows", [(), (4,)])
+@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("length", [48, 50])
-def test_a_whole_prompt_is_reused_alone_and_beside_other_rows(family, length, graph_rows):
-    engine, prompt = with_limits(family.engine, graph_rows=graph_rows), random_prompt(length)
+def test_a_whole_prompt_is_reused_alone_and_beside_other_rows(family, length, padded):
+    engine, prompt = with_limits(family.engine, padded=padded), random_prompt(length)
     ask(family, engine, greedy(prompt))
     assert ask(family, engine, greedy(prompt)).cached_tokens >= length - 1
     _, again, _ = ask(family, engine, greedy([5]), greedy(prompt, 5, 1), greedy(random_prompt(20), 5, 2))

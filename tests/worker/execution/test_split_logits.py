@@ -1,6 +1,5 @@
 """Several ranks draw the tokens that one rank draws, and gather only the logits that need it."""
 
-from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
@@ -12,7 +11,7 @@ from moray_worker.execution.engine import Engine
 from moray_worker.startup.start import start_runner
 from tests.support.checkpoints import write_checkpoint
 from tests.support.ranks import on_ranks
-from tests.worker.execution.driving import generate, random_prompt
+from tests.worker.execution.driving import fresh_runner, generate, random_prompt, with_capacities
 
 # The hot row would soon draw a padding column, if it could.
 PLAIN = [Sampling(), Sampling(top_p=0.1), Sampling(temperature=0.7, seed=1), Sampling(temperature=50, seed=2)]
@@ -36,7 +35,7 @@ def on_engine(folder, size, work):
 
     def run(group):
         runner = start_runner(settings, group=group)
-        runner.limits = replace(runner.limits, graph_rows=(2, 4, 16))  # Decode steps are padded as on a GPU.
+        runner = fresh_runner(runner, with_capacities(runner.limits))
         if group.rank:
             for plan in iter(plans[group.rank - 1].get, None):
                 runner.run_alone(plan)
@@ -68,18 +67,6 @@ def test_ranks_draw_what_one_rank_draws(tmp_path, size, vocab_size):
     assert replies[5].logprobs == pytest.approx(expected[5].logprobs, abs=1e-4) and replies[5].logprobs
     assert (replies[9].cached_tokens, replies[-1].cached_tokens) == (36, 34)
     assert gathered == 4 * (len(whole) + 2)
-
-
-def test_a_logit_processor_sees_every_row_whole(tmp_path):
-    def choose_the_least_likely(step, logits):
-        logits.neg_()
-
-    def work(engine):
-        engine.logit_processors.append(choose_the_least_likely)
-        return [reply.tokens for reply in generate(engine, [Request(i, [5 + i], 6) for i in range(2)])]
-
-    folder = write_checkpoint(tmp_path, "llama")
-    assert on_engine(folder, 2, work) == (on_engine(folder, 1, work)[0], 12)
 
 
 def test_one_ranks_broken_logits_fail_that_request_alone(tmp_path, monkeypatch):

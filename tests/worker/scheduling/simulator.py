@@ -33,6 +33,7 @@ class Device:
         self.steps = 0
         self.page_table, self.cells, self.states, self.last_tokens, self.seeds = {}, {}, {}, {}, {}
         self.outputs, self.host, self.moves, self.computed_tokens = {}, {}, Counter(), 0
+        self.lengths = {}
         self.has_state = not limits.prefix_cache or limits.prefix_cache.slot_bytes > 0
 
     def run(self, words):
@@ -48,47 +49,55 @@ class Device:
             zip(zip(given.page_slots, given.page_columns, strict=True), given.pages, strict=True)
         )
         self.seeds.update(zip(given.admitted_slots, given.admitted_sampling[::SAMPLING_WORDS], strict=True))
-
-        prefill = np.reshape(given.prefill_rows, (-1, PREFILL_WORDS)).tolist()
-        decode_rows = prefill[0][1] if prefill else len(given.slots)
-        decode = [(given.slots[row], row, 1, given.positions[row], True) for row in range(decode_rows)]
-        rows = [row for row in decode if row[0]] + prefill
-        assert all(row[3] == 0 for row in decode if not row[0])
-        assert not any(length == 1 and has_state for _, _, length, _, has_state in prefill)
-        assert len({row[0] for row in rows}) == len(rows) <= self.limits.step_rows
-        assert sum(row[2] for row in rows) <= self.limits.step_tokens
-        if plan.graphed:
-            assert not prefill and decode_rows in self.limits.graph_rows
-            assert given.sample_indices == list(range(len(given.sample_indices)))
-
-        for slot, first, length, position, has_state in rows:
+        self.lengths.update(zip(given.admitted_slots, given.admitted_lengths, strict=True))
+        decode, prefill = self._rows(plan, given)
+        last_indices = {}
+        for slot, first, length, position, has_state in decode + prefill:
             if not self.has_state:
                 self.states[slot] = [self.cells[self._cell(slot, each)] for each in range(position)]
             state = self.states[slot] = self.states[slot] if has_state else []
             self.computed_tokens += length
             assert len(state) == position
-            for index in range(first, first + length):
-                assert (given.slots[index], given.positions[index]) == (slot, len(state))
-                token = given.token_ids[index]
+            for token in given.token_ids[first : first + length]:
                 token = self.last_tokens[slot] if token == LAST_SAMPLED else token
                 self.cells[self._cell(slot, len(state))] = token
                 state.append(token)
+            self.lengths[slot], last_indices[slot] = len(state), first + length - 1
 
+        computed = len(given.sample_indices)
+        assert given.sample_indices == [last_indices[slot] for slot in given.sample_slots[:computed]]
+        assert plan.sampling_decodes == sum(index < len(decode) for index in given.sample_indices)
         tokens = []
-        for index, slot, position in zip(
-            given.sample_indices, given.sample_slots, given.sample_positions, strict=True
-        ):
-            paged = [self.cells[self._cell(slot, each)] for each in range(position)]
-            if len(tokens) in given.recalled_rows:
-                assert index < decode_rows and given.slots[index] == 0 and self.outputs[slot] == paged
-            else:
-                assert (given.slots[index], given.positions[index] + 1) == (slot, position)
-            if index >= decode_rows:
+        for row, slot in enumerate(given.sample_slots):
+            paged = [self.cells[self._cell(slot, each)] for each in range(self.lengths[slot])]
+            if row >= computed:
+                assert slot not in last_indices and self.outputs[slot] == paged
+            elif row >= plan.sampling_decodes:
                 self.outputs[slot] = paged
             assert paged == self.states[slot]
             self.last_tokens[slot] = next_token(self.seeds[slot], paged)
             tokens.append(self.last_tokens[slot])
         return Samples(tokens)
+
+    def _rows(self, plan, given):
+        """The decode and prefill rows in use, which must lie as the kernels expect."""
+        decode = [
+            (slot, row, 1, self.lengths[slot], True) for row, slot in enumerate(given.decode_slots) if slot
+        ]
+        table = np.reshape(given.prefill_rows, (-1, PREFILL_WORDS)).tolist()
+        prefill, tokens = [row for row in table if row[2]], 0
+        for _, first, length, _, _ in decode + prefill:
+            assert first == tokens
+            tokens += length
+        assert table[len(prefill) :] == [[0, tokens, 0, 0, 0]] * (len(table) - len(prefill))
+        assert not any(length == 1 and has_state for _, _, length, _, has_state in prefill)
+        assert len({row[0] for row in decode + prefill}) == len(decode + prefill) <= self.limits.step_rows
+        assert (
+            max(tokens, plan.capacity.decode_rows) <= plan.capacity.tokens
+            and tokens <= self.limits.step_tokens
+        )
+        assert plan.capacity in (*self.limits.capacities, (tokens, len(decode), len(prefill), 1))
+        return decode, prefill
 
     def _move(self, kind, source, target, pages):
         self.moves[kind] += 1

@@ -10,7 +10,9 @@ import pytest
 
 from moray_worker.contract.request import Request, Samples, Sampling
 from moray_worker.contract.settings import EngineSettings
+from moray_worker.scheduling.capacity import graph_capacities
 from moray_worker.scheduling.moves import MoveKind
+from moray_worker.scheduling.plan import PREFILL_WORDS
 from moray_worker.scheduling.pools import CacheSizes, Limits
 from moray_worker.scheduling.scheduler import Scheduler
 from moray_worker.startup.sizing import GPU_DEFAULTS, add_prefix_cache, size_pools, wanted_limits
@@ -87,7 +89,7 @@ def test_any_traffic_keeps_the_pools_whole_and_starves_no_request():
             pages=pages,
             max_model_len=min(pages * 16, 128),
             step_tokens=rng.choice([1, 3, 17, 64, 1000]),
-            graph_rows=rng.choice([(), (1, 2, 4, 8)]),
+            capacities=rng.choice([(), graph_capacities(8, 64)]),
         )
         scheduler, eagerness = server.scheduler, rng.choice([0.03, 0.3])
         while len(server.requests) < 25:
@@ -108,7 +110,8 @@ def test_any_traffic_keeps_the_pools_whole_and_starves_no_request():
         moves += server.device.moves
         hits += len(+Counter(server.cached_tokens))
         preemptions += scheduler.preemptions
-    assert min(moves[kind] for kind in MoveKind) > 100 and hits > 500 and preemptions > 20
+    assert min(moves[kind] for kind in set(MoveKind) - {MoveKind.NOISE}) > 100
+    assert hits > 500 and preemptions > 20
 
 
 def test_a_request_is_not_starved_by_an_endless_stream_of_hits():
@@ -187,7 +190,10 @@ def test_with_nothing_to_reuse_the_steps_are_those_of_no_cache():
             server.send(text(100 + 7 * number), 1 + number % 9)
         while server.busy:
             server.step()
-            rows.append(server.in_flight and server.in_flight[0].plan.sections().positions.tolist())
+            if server.in_flight:
+                plan = server.in_flight[0].plan
+                lengths_and_positions = plan.sections().prefill_rows.reshape(-1, PREFILL_WORDS)[:, 2:4]
+                rows.append((plan.capacity, lengths_and_positions.tolist()))
         return rows
 
     assert steps(HYBRID) == steps(None)

@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 
 from moray_worker.contract.request import Reason, Request, Samples, Sampling
+from moray_worker.scheduling.capacity import graph_capacities
 from moray_worker.scheduling.pools import Limits
 from moray_worker.scheduling.scheduler import Scheduler
 from tests.worker.scheduling.simulator import VOCAB, Device, expected_output
@@ -84,7 +85,7 @@ def test_any_traffic_gives_each_request_its_own_tokens():
             pages=pages,
             max_model_len=rng.randint(8, min(pages * 16, 100)),
             step_tokens=rng.choice([1, 2, 3, 7, 64, 1000]),
-            graph_rows=rng.choice([(), (1, 2, 4, 8)]),
+            capacities=rng.choice([(), graph_capacities(8, 64)]),
         )
         loop, requests = Loop(limits), []
         while len(requests) < 20:

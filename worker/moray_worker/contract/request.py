@@ -41,7 +41,6 @@ class Request:
     stop_token_ids: Collection[int] = ()
     generated: Sequence[int] = ()  # Output so far, when the request resumes here.
     label: str = ""  # The request id in log lines.
-    synthetic: bool = False  # For timing: noise stands in for the caches of all but the last prompt token.
     adjustments: Adjustments | None = None
     prompt_logprobs: int | None = None  # As `Sampling.logprobs`, for every prompt token but the first.
     cache_salt: str = ""

@@ -76,7 +76,7 @@ class EngineSettings(BaseModel):
     gpu_memory_limit_gib: float | None = Field(
         default=None, gt=0, description="Treat each GPU as if it had only this many GiB of memory."
     )
-    enforce_eager: bool = Field(default=False, description="Run decode steps without CUDA graphs.")
+    enforce_eager: bool = Field(default=False, description="Run every step without CUDA graphs.")
     portable_kernels: bool = Field(
         default=False, description="Use the kernels for sm_80 even on a newer card."
     )

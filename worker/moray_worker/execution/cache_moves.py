@@ -1,10 +1,11 @@
-"""The device's side of the prefix cache: a plan's moves, and logits for a prompt that is wholly cached."""
+"""The device's side of the prefix cache: a plan's moves, and the last output of a prompt that is cached."""
 
 import torch
 from torch import Tensor
 
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.host_cache import HostCache
+from moray_worker.execution.synthetic import fill_with_noise
 from moray_worker.layers.model import Caches, Model
 from moray_worker.scheduling.moves import MoveKind, decode_moves
 from moray_worker.scheduling.plan import Plan
@@ -23,7 +24,7 @@ def cache_sizes(settings: EngineSettings, model: Model) -> CacheSizes | None:
     )
 
 
-class Snapshots:
+class CacheMoves:
     """Beside each slot it keeps the hidden state of its prompt's last token, and copies it with the slot.
 
     Without that, the same prompt again would need a snapshot one token short, and every prompt one more
@@ -32,7 +33,7 @@ class Snapshots:
 
     def __init__(self, model: Model, limits: Limits, caches: Caches) -> None:
         sizes, device = limits.prefix_cache, model.operations.device
-        self._model = model
+        self._caches = caches
         self._outputs: Tensor | None = None
         slot_stacks = caches.slot_stacks
         if sizes and sizes.slot_bytes:
@@ -46,30 +47,25 @@ class Snapshots:
         if sizes and sizes.host_bytes:
             self._host = HostCache(sizes.host_bytes, slot_stacks, caches.page_stacks, device)
 
-    def move(self, plan: Plan) -> None:
+    def make(self, plan: Plan) -> None:
         for kind, source, target, pages in decode_moves(plan.words[plan.spans.moves].tolist()):
             if kind is MoveKind.TO_HOST:
                 self._host.store(target, source, pages)
             elif kind is MoveKind.FROM_HOST:
                 self._host.load(source, target, pages)
+            elif kind is MoveKind.NOISE:
+                fill_with_noise(self._caches)
             else:
                 for stack in self._stacks[kind]:
                     stack.select(1, target).copy_(stack.select(1, source))
 
-    def keep_outputs(self, plan: Plan, words: Tensor, hidden: Tensor) -> None:
-        """`hidden` has a row for each row that samples. Those of the prefill rows come last."""
-        if self._outputs is None or not plan.lengths.prefill_rows:
-            return
-        first_prefill_token = plan.words[plan.spans.prefill_rows][1]
-        first = int(plan.words[plan.spans.sample_indices].searchsorted(first_prefill_token))
-        if first < len(hidden):
-            self._outputs[words[plan.spans.sample_slots][first:]] = hidden[first:]
+    def keep_outputs(self, slots: Tensor, hidden: Tensor) -> None:
+        if self._outputs is not None:
+            self._outputs[slots] = hidden
 
-    def recall_logits(self, plan: Plan, words: Tensor, own_logits: Tensor) -> None:
+    def outputs_of(self, slots: Tensor) -> Tensor:
         assert self._outputs is not None
-        rows = words[plan.spans.recalled_rows]
-        slots = words[plan.spans.sample_slots].index_select(0, rows)
-        own_logits[rows] = self._model.vocabulary.own_logits(self._outputs.index_select(0, slots))
+        return self._outputs.index_select(0, slots)
 
 
 def _widened(stack: Tensor) -> Tensor:

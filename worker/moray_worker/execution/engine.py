@@ -2,18 +2,12 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from moray_worker.contract.request import Output
 from moray_worker.execution.adjustments import LogitAdjuster
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
 from moray_worker.scheduling.plan import Plan
 from moray_worker.scheduling.scheduler import Scheduler, Step
-
-LogitProcessor = Callable[[Step, Tensor], None]
-"""Changes a step's logits in place before the draw. Row `i` belongs to `step.sampling[i]`, whose tokens
-are all known by then."""
 
 
 class Engine:
@@ -23,7 +17,6 @@ class Engine:
         """`publish` sends a plan to the other ranks."""
         self.runner = runner
         self.scheduler = Scheduler(runner.limits, runner.model.vocab_size)
-        self.logit_processors: list[LogitProcessor] = []
         self.finished_steps = 0
         self._adjust = LogitAdjuster(runner.operations.device)
         self._publish = publish
@@ -35,17 +28,14 @@ class Engine:
 
     def step(self) -> Output:
         """Launches the next step, and returns what the one before it produced."""
-        step = self.scheduler.plan(whole_logits=bool(self.logit_processors))
+        step = self.scheduler.plan()
         if step is None:
             return self._finish_step()
         self._publish(step.plan)
         logits = self.runner.forward(step.plan)
         output = self._finish_step()
-        if logits is not None:
-            if self.scheduler.adjusted:
-                self._adjust(step, logits)
-            for process in self.logit_processors:
-                process(step, logits)
+        if logits is not None and self.scheduler.adjusted:
+            self._adjust(step, logits)
         self._in_flight = step, self.runner.sample(step.plan, logits)
         return output
 

@@ -21,12 +21,12 @@ def time_decode(engine: Engine, rows: int, context: int, steps: int) -> float:
     max_tokens = _UNTIMED_STEPS + steps
     _check_room(engine, rows, context, context + 1 + max_tokens)
     generator = random.Random(0)
-    for row in range(rows):
-        # Different last tokens, so that the rows choose different experts.
-        prompt = [0] * context + [generator.randrange(engine.runner.model.vocab_size)]
-        engine.scheduler.submit(Request(row, prompt, max_tokens, label="timing", synthetic=True))
+    # Different last tokens, so that the rows choose different experts.
+    prompts = ([0] * context + [generator.randrange(engine.runner.model.vocab_size)] for _ in range(rows))
+    requests = [Request(row, prompt, max_tokens, label="timing") for row, prompt in enumerate(prompts)]
+    endings, times = engine.scheduler.submit_on_noise(requests), []
     # A call returns when the step before it is done, so the first call marks no step's end.
-    endings, times = engine.step().endings, []
+    endings += engine.step().endings
     while engine.busy:
         endings += engine.step().endings
         times.append(time.perf_counter())

@@ -12,12 +12,13 @@ class MoveKind(IntEnum):
     COPY_PAGE = 1
     TO_HOST = 2  # From a slot and `pages` to the host blocks that start at `target`.
     FROM_HOST = 3  # The reverse. `pages` may be only the first of those that were stored.
+    NOISE = 4  # For timing: it replaces all that the caches hold.
 
 
 class Move(NamedTuple):
     kind: MoveKind
-    source: int
-    target: int
+    source: int = 0
+    target: int = 0
     pages: Sequence[int] = ()
 
 

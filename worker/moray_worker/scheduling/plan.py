@@ -1,18 +1,19 @@
 """A step's instructions, as one flat int32 array that every rank uploads as it is.
 
 The array is a header, then the sections in the order of `Sections`. Each section starts on a 16-byte
-edge. The first three are all that a decode step reads, and their places depend only on its number of
-rows, so a CUDA graph can read them from fixed addresses.
+edge. The first three are all that the model reads. Their places depend only on the step's capacity, so a
+CUDA graph can read them from fixed addresses.
 """
 
 import struct
-from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moray_worker.contract.request import Sampling
+from moray_worker.scheduling.capacity import Capacity
 from moray_worker.scheduling.moves import Move, encode_moves
 from moray_worker.scheduling.pools import Limits
 
@@ -27,22 +28,20 @@ _SAMPLING_WORDS = struct.Struct(f"<{SAMPLING_WORDS}i")
 
 
 class Sections(NamedTuple, Generic[T]):
-    # For each token: those of the decode rows, then those of the prefill rows.
+    # The tokens of the decode rows, then those of the prefill rows, then padding.
     token_ids: T
-    positions: T
-    slots: T
-    # PREFILL_WORDS for each prefill row.
+    # 0 for an empty row. A decode row has no position, since the device keeps each slot's length.
+    decode_slots: T
+    # PREFILL_WORDS for each row. Empty ones come last.
     prefill_rows: T
-    # For each row that samples: its last token's index in the step, its slot, and the new token's position.
-    sample_indices: T
+    # The slots that sample: those of decode rows, of prefill rows, and then those whose whole prompt was
+    # cached, which have no row. For each of the first two kinds, its last token's index in the step.
     sample_slots: T
-    sample_positions: T
+    sample_indices: T
     # Which of the sampling rows need every rank's logits in one place.
     whole_rows: T
     # Which of the sampling rows want logprobs.
     logprob_rows: T
-    # Which of them had their whole prompt cached. They run as padding, and their logits are replaced.
-    recalled_rows: T
     # For prompt logprobs: a token's index in the step, and the token that follows it.
     scored_indices: T
     scored_targets: T
@@ -50,8 +49,9 @@ class Sections(NamedTuple, Generic[T]):
     page_slots: T
     page_columns: T
     pages: T
-    # Slots with a new owner, and SAMPLING_WORDS for each.
+    # Slots with a new owner, how many tokens each already holds, and SAMPLING_WORDS for each.
     admitted_slots: T
+    admitted_lengths: T
     admitted_sampling: T
     # Copies of cache memory; see moves.py. Only hosts read this last section, so its length has no bound.
     moves: T
@@ -71,12 +71,12 @@ _NUMBER_MASK = 2**31 - 1
 class Plan:
     def __init__(self, words: Words) -> None:
         self.words = words
-        number, graphed, top_logprobs, synthetic, *lengths = words[: 4 + _SECTION_COUNT].tolist()
+        number, width, sampling_decodes, top_logprobs, *lengths = words[: 4 + _SECTION_COUNT].tolist()
         self.number: int = number  # Counts from 1, and wraps round.
-        self.graphed = bool(graphed)  # Only decode rows, padded to a graph's size; the first ones sample.
+        self.sampling_decodes: int = sampling_decodes  # How many of the sampling rows are decode rows.
         self.top_logprobs: int = top_logprobs  # The most that any row asks for.
-        self.synthetic = bool(synthetic)  # For timing: first fill all caches with noise.
         self.lengths: Sections[int] = Sections(*lengths)
+        self.capacity = Capacity(lengths[0], lengths[1], lengths[2] // PREFILL_WORDS, width)
         spans, start = [], _HEADER_WORDS
         for length in lengths:
             spans.append(slice(start, start + length))
@@ -91,33 +91,30 @@ class Plan:
 
 
 def max_plan_words(limits: Limits) -> int:
-    rows = max((limits.step_rows, *limits.graph_rows))
-    tokens = max(limits.step_tokens, rows)
+    largest = [Capacity(limits.step_tokens, limits.step_rows, limits.step_rows), *limits.capacities]
+    tokens, *rows, _ = map(max, zip(*largest, strict=True))
     row_words = 7 + PREFILL_WORDS + SAMPLING_WORDS
-    return _HEADER_WORDS + 4 * _SECTION_COUNT + 5 * tokens + row_words * rows + 3 * limits.pages
+    return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * max(rows) + 3 * limits.pages
 
 
 class Row(NamedTuple):
     slot: int
     start: int  # The first token's position. Earlier tokens are in the caches.
-    token_ids: list[int]
+    token_ids: list[int]  # No tokens: the slot has consumed them all, and the row only samples.
     samples: bool
     logprobs: int | None = None
     whole_logits: bool = False  # Its draw compares logits, or they are changed first. Logprobs imply it.
+    targets: Sequence[int] = ()  # For prompt logprobs: the tokens that follow the first of `token_ids`.
 
 
 class PlanBuilder:
-    """Takes a step's rows in any order, and lays them out as the kernels expect."""
+    """Takes a step's changes and rows, and lays them out as the kernels expect."""
 
     def __init__(self) -> None:
         self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
         self._top_logprobs = 0
-        self._recalled_slots: set[int] = set()
-        self._scored: list[tuple[int, int]] = []  # A slot, and how many of its row's tokens are scored.
-        self.synthetic = False
-        self.whole_logits = False  # For every row.
 
-    def admit(self, slot: int, sampling: Sampling) -> None:
+    def admit(self, slot: int, length: int, sampling: Sampling) -> None:
         packed = _SAMPLING_FIELDS.pack(
             sampling.seed % 2**64,
             sampling.temperature,
@@ -126,6 +123,7 @@ class PlanBuilder:
             min(sampling.top_k, 2**31 - 1),
         )
         self._sections.admitted_slots.append(slot)
+        self._sections.admitted_lengths.append(length)
         self._sections.admitted_sampling.extend(_SAMPLING_WORDS.unpack(packed))
 
     def map_pages(self, slot: int, first_column: int, pages: list[int]) -> None:
@@ -137,74 +135,58 @@ class PlanBuilder:
     def mapped_pages(self) -> int:
         return len(self._sections.pages)
 
-    def recall(self, slot: int) -> None:
-        """The slot has already consumed its decode row's token, so that row only samples."""
-        self._recalled_slots.add(slot)
-
-    def score(self, slot: int, targets: list[int], top_logprobs: int) -> None:
-        """Asks how likely each target is, after the token at the same place in the slot's row."""
-        self._scored.append((slot, len(targets)))
-        self._sections.scored_targets.extend(targets)
-        self._top_logprobs = max(self._top_logprobs, top_logprobs)
+    def want_top_logprobs(self, count: int) -> None:
+        self._top_logprobs = max(self._top_logprobs, count)
 
     def move(self, moves: list[Move]) -> None:
         self._sections.moves.extend(encode_moves(moves))
 
     def build(
-        self, number: int, decode: list[Row], prefill: list[Row], graph_rows: tuple[int, ...] = ()
+        self,
+        number: int,
+        decode: Sequence[Row],
+        prefill: Sequence[Row] = (),
+        recalled: Sequence[Row] = (),
+        pad: Callable[[Capacity], Capacity] = lambda size: size,
     ) -> Plan:
-        """Rows sample in the order given, decode rows first."""
+        """Rows sample, and are scored, in the order given. All decode rows are equally wide."""
         sections = self._sections
-        sections.token_ids.extend([row.token_ids[0] for row in decode])
-        sections.positions.extend([row.start for row in decode])
-        sections.slots.extend([row.slot for row in decode])
-        last_indices = list(range(len(decode)))
+        self._add_tokens(decode)
+        sections.decode_slots.extend([row.slot for row in decode])
+        sampling_decodes, tokens = len(sections.sample_indices), len(sections.token_ids)
         for slot, start, token_ids, *_ in prefill:
-            length = len(token_ids)
-            sections.prefill_rows.extend((slot, len(sections.token_ids), length, start, start > 0))
-            sections.token_ids.extend(token_ids)
-            sections.positions.extend(range(start, start + length))
-            sections.slots.extend([slot] * length)
-            last_indices.append(len(sections.token_ids) - 1)
-        self._add_sampling(decode + prefill, last_indices)
-        if self._recalled_slots:
-            self._pad_recalled_rows()
-        for slot, count in self._scored:
-            first = sections.slots.index(slot)
-            sections.scored_indices.extend(range(first, first + count))
-        graphed = not prefill and not self._scored and self._pad_for_graph(graph_rows)
-        words = [number & _NUMBER_MASK, graphed, self._top_logprobs, self.synthetic, *map(len, sections)]
+            sections.prefill_rows.extend((slot, tokens, len(token_ids), start, start > 0))
+            tokens += len(token_ids)
+        self._add_tokens(prefill)
+        self._add_sampling([row for rows in (decode, prefill, recalled) for row in rows if row.samples])
+
+        width = len(decode[0].token_ids) if decode else 1
+        capacity = pad(Capacity(tokens, len(decode), len(prefill), width))
+        sections.token_ids.extend([0] * (capacity.tokens - tokens))
+        sections.decode_slots.extend([0] * (capacity.decode_rows - len(decode)))
+        sections.prefill_rows.extend((0, tokens, 0, 0, False) * (capacity.prefill_rows - len(prefill)))
+        words = [number & _NUMBER_MASK, width, sampling_decodes, self._top_logprobs, *map(len, sections)]
         for section in sections:
             words += [0] * (-len(words) % 4)
             words += section
         return Plan(np.array(words, dtype=np.int32))
 
-    def _add_sampling(self, rows: list[Row], last_indices: list[int]) -> None:
+    def _add_tokens(self, rows: Sequence[Row]) -> None:
+        sections, token_ids = self._sections, self._sections.token_ids
+        for row in rows:
+            if row.targets:
+                sections.scored_indices.extend(range(len(token_ids), len(token_ids) + len(row.targets)))
+                sections.scored_targets.extend(row.targets)
+            token_ids += row.token_ids
+            if row.samples:
+                sections.sample_indices.append(len(token_ids) - 1)
+
+    def _add_sampling(self, rows: list[Row]) -> None:
         sections = self._sections
-        indices = [index for row, index in zip(rows, last_indices, strict=True) if row.samples]
-        sections.sample_indices.extend(indices)
-        sections.sample_slots.extend([sections.slots[index] for index in indices])
-        sections.sample_positions.extend([sections.positions[index] + 1 for index in indices])
-        for number, row in enumerate([row for row in rows if row.samples]):
+        sections.sample_slots.extend([row.slot for row in rows])
+        for number, row in enumerate(rows):
             if row.logprobs is not None:
                 sections.logprob_rows.append(number)
-                self._top_logprobs = max(self._top_logprobs, row.logprobs)
-            if row.whole_logits or row.logprobs is not None or self.whole_logits:
+                self.want_top_logprobs(row.logprobs)
+            if row.whole_logits or row.logprobs is not None:
                 sections.whole_rows.append(number)
-
-    def _pad_recalled_rows(self) -> None:
-        sections = self._sections
-        for number, index in enumerate(sections.sample_indices):
-            if sections.slots[index] in self._recalled_slots:
-                sections.recalled_rows.append(number)
-                sections.slots[index] = sections.positions[index] = 0
-
-    def _pad_for_graph(self, graph_rows: tuple[int, ...]) -> bool:
-        sections = self._sections
-        rows, sampled = len(sections.slots), sections.sample_indices
-        graph = bisect_left(graph_rows, rows)
-        if graph == len(graph_rows) or (sampled and sampled[-1] != len(sampled) - 1):
-            return False
-        for section in (sections.token_ids, sections.positions, sections.slots):
-            section.extend([0] * (graph_rows[graph] - rows))
-        return True

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from moray_worker.scheduling.capacity import Capacity, padded
+
 PAGE_TOKENS = 16
 
 
@@ -26,7 +28,7 @@ class Limits:
     pages: int
     max_model_len: int
     step_tokens: int
-    graph_rows: tuple[int, ...] = ()  # Ascending. Decode-only steps are padded to the next of these.
+    capacities: tuple[Capacity, ...] = ()  # Sorted. Steps are padded to these, and each has a graph.
     most_running: int | None = None  # Set if the pool has more slots, which are for snapshots.
     prefix_cache: CacheSizes | None = None  # None turns it off.
     prompt_tokens_beside_decodes: int | None = None  # Bounds the pause that a long prompt gives streams.
@@ -44,6 +46,9 @@ class Limits:
     @property
     def step_rows(self) -> int:
         return min(self.sequences, self.step_tokens)
+
+    def pad(self, step: Capacity) -> Capacity:
+        return padded(step, self.capacities)
 
 
 class Pool:

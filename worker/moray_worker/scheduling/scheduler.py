@@ -12,13 +12,15 @@ flight, because the device runs steps in order and the new owner's first step co
 
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 
 import structlog
 
 from moray_worker.contract.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
 from moray_worker.contract.settings import MAX_TOP_LOGPROBS
+from moray_worker.scheduling.moves import Move, MoveKind
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
 from moray_worker.scheduling.prefix_cache.cache import Hit, PrefixCache
@@ -45,13 +47,24 @@ class _Draft:
 
     budget: int
     builder: PlanBuilder = field(default_factory=PlanBuilder)
-    decode: list[Row] = field(default_factory=list)
-    prefill: list[Row] = field(default_factory=list)
-    decode_sampling: list[SequenceState] = field(default_factory=list)
-    prefill_sampling: list[SequenceState] = field(default_factory=list)
+    decode: dict[SequenceState, Row] = field(default_factory=dict)
+    prefill: dict[SequenceState, Row] = field(default_factory=dict)
+    recalled: dict[SequenceState, Row] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)
     queued_seconds: dict[int, float] = field(default_factory=dict)
-    scored: list[tuple[SequenceState, range]] = field(default_factory=list)
+
+    def step(self, number: int, limits: Limits, tokens: int) -> Step:
+        kinds = self.decode, self.prefill, self.recalled
+        decode, prefill, recalled = (list(rows.values()) for rows in kinds)
+        plan = self.builder.build(number, decode, prefill, recalled, limits.pad)
+        sampling = [sequence for rows in kinds for sequence, row in rows.items() if row.samples]
+        scored = [
+            (sequence, range(row.start + 1, row.start + 1 + len(row.targets)))
+            for rows in (kinds if plan.lengths.scored_indices else ())
+            for sequence, row in rows.items()
+            if row.targets
+        ]
+        return Step(plan, sampling, self.cached_tokens, self.queued_seconds, scored, tokens)
 
 
 class Scheduler:
@@ -98,14 +111,19 @@ class Scheduler:
         for request_id in [*self.running, *self.waiting]:
             self.cancel(request_id)
 
-    def plan(self, whole_logits: bool = False) -> Step | None:
-        """The next step, or None if nothing can run before the steps in flight are recorded.
+    def submit_on_noise(self, requests: list[Request]) -> list[Ending]:
+        """For timing an idle engine: noise stands in for the caches of all but each prompt's last token."""
+        self.cache.store.clear()
+        self.cache.store.moves.append(Move(MoveKind.NOISE))
+        endings = [self.submit(replace(request, skip_prefix_cache=True)) for request in requests]
+        for sequence in self.waiting.values():
+            sequence.presumed = len(sequence.tokens) - 1
+        return [ending for ending in endings if ending]
 
-        `whole_logits` gathers every row's logits from the ranks, and not only those that need it.
-        """
+    def plan(self) -> Step | None:
+        """The next step, or None if nothing can run before the steps in flight are recorded."""
         budget = self._budget()
         draft = _Draft(budget)
-        draft.builder.whole_logits = whole_logits
         self.cache.start_step()
         younger = len(self.running)
         for sequence in list(self.running.values()):
@@ -113,13 +131,11 @@ class Scheduler:
             self._add_row(sequence, draft, younger)
         if self.waiting:
             self._admit_waiting(draft)
-        if not draft.decode and not draft.prefill:
+        if draft.budget == budget:
             return None
         self.steps += 1
         draft.builder.move(self.cache.take_moves())
-        plan = draft.builder.build(self.steps, draft.decode, draft.prefill, self.limits.graph_rows)
-        sampling, tokens = draft.decode_sampling + draft.prefill_sampling, budget - draft.budget
-        return Step(plan, sampling, draft.cached_tokens, draft.queued_seconds, draft.scored, tokens)
+        return draft.step(self.steps, self.limits, budget - draft.budget)
 
     def record(self, step: Step, samples: Samples) -> Output:
         """Takes a step's tokens. Steps must be recorded in the order in which they were planned."""
@@ -213,15 +229,13 @@ class Scheduler:
         builder = draft.builder
         self.running[sequence.id] = sequence
         self.cache.start(sequence, hit)
-        builder.admit(sequence.slot, sequence.request.sampling)
+        builder.admit(sequence.slot, sequence.planned, sequence.request.sampling)
         builder.map_pages(sequence.slot, 0, sequence.pages)
         if not sequence.was_started and (found := self.cache.count(sequence)):
             draft.cached_tokens[sequence.id] = found
         if not sequence.was_started:
             draft.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
         sequence.was_started = True
-        if sequence.request.synthetic:
-            sequence.planned, builder.synthetic = len(sequence.tokens) - 1, True
         if sequence.planned == len(sequence.tokens):
             self._add_recalled_row(sequence, draft)
         else:
@@ -230,11 +244,9 @@ class Scheduler:
     def _add_recalled_row(self, sequence: SequenceState, draft: _Draft) -> None:
         """The first row of a sequence whose every token is cached."""
         logprobs = sequence.request.sampling.logprobs
-        draft.builder.recall(sequence.slot)
-        draft.decode.append(
-            Row(sequence.slot, sequence.planned - 1, [0], True, logprobs, sequence.whole_logits)
+        draft.recalled[sequence] = Row(
+            sequence.slot, sequence.planned, [], True, logprobs, sequence.whole_logits
         )
-        draft.decode_sampling.append(sequence)
         draft.budget -= 1
         sequence.in_flight += 1
 
@@ -249,25 +261,21 @@ class Scheduler:
         if start == len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence, draft.builder):
             return
         token_ids = [LAST_SAMPLED]
+        targets: Sequence[int] = ()
         if start < known:
             end = self.cache.chunk_end(sequence, start + max(1, draft.budget - younger))
             token_ids = sequence.tokens[start:end]
-            if sequence.scores_prompt and (
-                targets := sequence.tokens[start + 1 : start + 1 + len(token_ids)]
-            ):
-                draft.builder.score(sequence.slot, targets, sequence.request.prompt_logprobs or 0)
-                draft.scored.append((sequence, range(start + 1, start + 1 + len(targets))))
+            if sequence.scores_prompt:
+                targets = sequence.tokens[start + 1 : start + 1 + len(token_ids)]
+                draft.builder.want_top_logprobs(sequence.request.prompt_logprobs or 0)
         count = len(token_ids)
         draft.budget -= count
         sequence.planned = start + count
         samples = start + count == length
-        decodes = count == 1 and start > 0
         logprobs = sequence.request.sampling.logprobs
-        row = Row(sequence.slot, start, token_ids, samples, logprobs, sequence.whole_logits)
-        (draft.decode if decodes else draft.prefill).append(row)
-        if samples:
-            sequence.in_flight += 1
-            (draft.decode_sampling if decodes else draft.prefill_sampling).append(sequence)
+        row = Row(sequence.slot, start, token_ids, samples, logprobs, sequence.whole_logits, targets)
+        (draft.decode if count == 1 and start > 0 else draft.prefill)[sequence] = row
+        sequence.in_flight += samples
 
     def _grow(self, sequence: SequenceState, builder: PlanBuilder) -> bool:
         """Finds the sequence one more page. False if it had to give way itself."""

@@ -16,6 +16,7 @@ class SequenceState:
         "max_length",
         "pages",
         "planned",
+        "presumed",
         "request",
         "slot",
         "snapshot_at",
@@ -34,6 +35,7 @@ class SequenceState:
         self.tokens = [*request.prompt, *request.generated]  # Those that the host knows.
         self.in_flight = 0  # Tokens after those: planned for sampling, and not yet read back.
         self.planned = 0  # Tokens that the caches hold once every step in flight has run.
+        self.presumed = 0  # For timing: tokens that count as computed, whatever the caches hold.
         self.slot = 0  # 0 while it holds none.
         self.pages: list[int] = []
         self.snapshot_at = -1  # The prefix cache wants a snapshot when `planned` is this.

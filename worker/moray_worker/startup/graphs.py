@@ -1,4 +1,4 @@
-"""CUDA graphs for decode-only steps."""
+"""Captures a CUDA graph for each of the capacities that steps are padded to."""
 
 import gc
 from collections.abc import Iterator
@@ -8,32 +8,27 @@ import torch
 
 from moray_kernels.cuda.capture import capture
 from moray_worker.execution.runner import Runner
-from moray_worker.startup.warm_up import Progress, padding_plan
-
-
-def graph_rows_up_to(most: int) -> tuple[int, ...]:
-    """Sizes close enough together that padding rows cost little."""
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 32), *range(512, most, 128)]
-    return (*(size for size in sizes if size < most), most)
+from moray_worker.startup.warm_up import Progress, empty_plan
 
 
 def capture_graphs(runner: Runner, progress: Progress) -> None:
     """Largest first and in one pool, so that every graph fits in the memory of the first.
 
-    Sharing is safe because a graph leaves nothing in the pool: it reads the runner's buffers, and writes
-    the caches and the runner's logits.
+    Sharing is safe because a graph leaves nothing in the pool: it reads and writes only the caches and the
+    runner's buffers.
     """
-    sizes = sorted(runner.limits.graph_rows, reverse=True)
-    pool = torch.cuda.graph_pool_handle()
+    capacities, model_pass = runner.limits.capacities[::-1], runner.model_pass
+    pool, last_tokens = torch.cuda.graph_pool_handle(), 0
     with _capturing_stream():
-        for done, rows in enumerate(sizes):
-            progress("capturing graphs", done / len(sizes))
-            plan = padding_plan(decode_rows=rows, graphed=True)
-            # An eager run on this same stream compiles, tunes and makes workspaces, as no capture may.
-            runner.run_alone(plan)
+        for done, capacity in enumerate(capacities):
+            progress("capturing graphs", done / len(capacities))
+            plan = empty_plan(capacity)
+            if capacity.tokens != last_tokens:
+                # cuBLAS and NCCL set themselves up for a stream or a size on first use, as no capture may.
+                runner.run_alone(plan)
             with capture(pool) as graph:
-                logits = runner.decode(plan)
-            runner.graphs[rows] = graph, logits
+                model_pass.launch_for_graph(plan)
+            model_pass.graphs[capacity], last_tokens = graph, capacity.tokens
             # The first replay uploads the graph, which a request should not have to wait for.
             runner.run_alone(plan)
 

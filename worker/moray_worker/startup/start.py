@@ -14,7 +14,8 @@ from moray_worker.execution.cache_moves import cache_sizes
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.layers.collectives import Group
-from moray_worker.startup.graphs import capture_graphs, graph_rows_up_to
+from moray_worker.scheduling.capacity import graph_capacities
+from moray_worker.startup.graphs import capture_graphs
 from moray_worker.startup.loading import load_model
 from moray_worker.startup.memory import (
     cap_gpu_memory,
@@ -132,17 +133,17 @@ def _start(
         limits = add_prefix_cache(settings, limits, defaults, free_bytes, sizes)
     if group.rank == 0 and not settings.max_model_len and limits.max_model_len < checkpoint.max_positions:
         log.info("max_model_len is lowered to what the KV cache holds", max_model_len=limits.max_model_len)
-    decode_sizes = graph_rows_up_to(limits.step_rows)
     if on_gpu and not settings.enforce_eager:
-        limits = replace(limits, graph_rows=decode_sizes)
+        limits = replace(limits, capacities=graph_capacities(limits.step_rows, limits.step_tokens))
     caches = model.allocate_caches(limits.slots + 1, limits.pages + 1)
     runner = Runner(model, operations, group, limits, caches)
 
     if on_gpu:  # The reference operations compile nothing.
         # Before capture, so that no workspace grows, and moves, once a graph has its address.
-        warm_up(runner, () if limits.graph_rows else decode_sizes, progress)
-    if limits.graph_rows:
+        warm_up(runner, progress)
+    if limits.capacities:
         capture_graphs(runner, progress)
         for plan in largest_plans(limits):
             runner.run_alone(plan)  # Takes back the working memory, so the first request need not.
+    operations.stop_tuning()
     return runner

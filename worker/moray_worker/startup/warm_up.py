@@ -5,8 +5,12 @@ All their rows use slot 0 and page 0. They follow from the limits alone, so ever
 
 from collections.abc import Callable, Sequence
 
+import torch
+
 from moray_worker.contract.request import Sampling
+from moray_worker.execution.prompt_scores import BLOCK_ROWS
 from moray_worker.execution.runner import Runner
+from moray_worker.scheduling.capacity import Capacity
 from moray_worker.scheduling.plan import Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import Limits
 
@@ -20,16 +24,24 @@ def padding_plan(
     prefill_lengths: Sequence[int] = (),
     *,
     position: int = 0,
-    graphed: bool = False,
     logprobs: int | None = None,
     whole_rows: int = 0,
+    scored: bool = False,
+    capacity: Capacity | None = None,
 ) -> Plan:
     builder = PlanBuilder()
-    builder.admit(0, _EVERY_FILTER)
-    decode = [Row(0, 0, [0], True, logprobs, row < whole_rows) for row in range(decode_rows)]
-    prefill = [Row(0, position, [0] * length, True, logprobs) for length in prefill_lengths]
+    builder.admit(0, 0, _EVERY_FILTER)
     builder.map_pages(0, 0, [0])
-    return builder.build(0, decode, prefill, (decode_rows,) if graphed else ())
+    decode = [Row(0, 0, [0], True, logprobs, row < whole_rows) for row in range(decode_rows)]
+    prefill = [Row(0, position, [0] * n, True, logprobs, targets=[0] * scored) for n in prefill_lengths]
+    return builder.build(0, decode, prefill, pad=lambda size: capacity or size)
+
+
+def empty_plan(capacity: Capacity) -> Plan:
+    """One token, padded to `capacity`."""
+    if capacity.prefill_rows:
+        return padding_plan(prefill_lengths=[1], capacity=capacity)
+    return padding_plan(1, capacity=capacity)
 
 
 def largest_plans(limits: Limits) -> list[Plan]:
@@ -41,15 +53,13 @@ def largest_plans(limits: Limits) -> list[Plan]:
     ]
 
 
-def warm_up(runner: Runner, decode_sizes: Sequence[int], progress: Progress) -> None:
-    """Runs a prefill of every size that the kernels tune separately, and decode steps of each size given."""
-    limits = runner.limits
-    counts = {base << shift for base in (1, 3) for shift in range(limits.step_tokens.bit_length())}
-    counts |= {*range(16, 512, 16), *range(512, 1024, 32)}
+def warm_up(runner: Runner, progress: Progress) -> None:
+    """Takes every block, and the output head, through each size that the kernels tune for."""
+    limits, model, operations = runner.limits, runner.model, runner.operations
     plans = [
         *largest_plans(limits),
-        *(_plan_of(count, limits) for count in sorted(counts, reverse=True) if count < limits.step_tokens),
-        *(padding_plan(rows) for rows in decode_sizes),
+        *(_plan_of(tokens, limits) for tokens in reversed(operations.tuned_sizes(limits.step_tokens))),
+        *(padding_plan(rows) for rows in (limits.step_rows, 1)),
         padding_plan(1, logprobs=0),
     ]
     if limits.step_rows > 1 and runner.group.size > 1:
@@ -59,10 +69,18 @@ def warm_up(runner: Runner, decode_sizes: Sequence[int], progress: Progress) -> 
     for done, plan in enumerate(plans):
         progress("warming up", done / len(plans))
         runner.run_alone(plan)
+    for rows in operations.tuned_sizes(max(limits.step_rows, BLOCK_ROWS)):
+        hidden = torch.zeros(
+            (rows, model.hidden_size), dtype=operations.options.dtype, device=operations.device
+        )
+        model.vocabulary.own_logits(hidden)
 
 
 def _plan_of(tokens: int, limits: Limits) -> Plan:
-    """A prefill of up to `tokens` tokens, in as few rows as the limits allow."""
+    """A prefill of up to `tokens` tokens, in as few rows as the limits allow, then padded to that many.
+
+    It is scored, or the blocks past the last cache would see only one token of each row.
+    """
     whole, rest = divmod(tokens, limits.max_model_len - 1)
-    lengths = [limits.max_model_len - 1] * whole + [rest] * bool(rest)
-    return padding_plan(prefill_lengths=lengths[: limits.step_rows])
+    lengths = ([limits.max_model_len - 1] * whole + [rest] * bool(rest))[: limits.step_rows]
+    return padding_plan(prefill_lengths=lengths, scored=True, capacity=Capacity(tokens, 0, len(lengths)))

@@ -58,7 +58,7 @@ class PrefixCache:
     def announce(self, sequence: SequenceState) -> None:
         """Enters a prompt in the tree on arrival, so that those ahead of it see where it parts from them."""
         request, tree = sequence.request, self.store.tree
-        if self._enabled and not request.skip_prefix_cache and not request.synthetic:
+        if self._enabled and not request.skip_prefix_cache:
             node = tree.reach(tree.root(request.cache_salt), sequence.tokens, len(sequence.tokens))
             node.claims += 1
             self._claims[sequence] = _Claim(node)
@@ -74,7 +74,7 @@ class PrefixCache:
         """The best start for a waiting sequence. None if it should wait for one that is being computed."""
         claim, known = self._claims.get(sequence), len(sequence.tokens)
         if claim is None:
-            return Hit()
+            return Hit(sequence.presumed)
         if claim.node.depth < known:  # It was preempted.
             self._move_claim(claim, sequence)
         if not sequence.may_skip_prompt:
@@ -90,8 +90,6 @@ class PrefixCache:
     def start(self, sequence: SequenceState, hit: Hit) -> None:
         """Gives a sequence a slot, and pages for all its tokens, that already hold the first `hit.length`."""
         (length, source), shared = hit, hit.shared_pages
-        if sequence.request.synthetic:  # Noise is about to replace everything.
-            self.store.clear()
         if source and source.node.depth == length:
             self._count_use(source, sequence)
         # The source may be evicted to make room. Its memory stays as it is until a later move or step.

@@ -4,25 +4,37 @@
 namespace moray {
 namespace {
 
+// The last of `count` rows that starts at or before `place`; or row 0.
+template <typename Start>
+MORAY_INLINE int find_row(int count, int place, Start start) {
+  int index = 0;
+  for (int step = 1 << (31 - __clz(count)); step > 0; step /= 2) {
+    if (index + step < count && start(index + step) <= place) index += step;
+  }
+  return index;
+}
+
 struct AppendArguments {
   Rows<bf16> k;
   Rows<const bf16> v;
   KvCache cache;
-  const int *slots, *positions;
-  int first_token;
+  const PrefillRow* rows;
+  int row_count;
   Rope rope;
   float2* turns;  // [token][head size / 2]: the cosine and sine, with which attention itself rotates the queries
 };
 
-// One block for each token. A thread takes eight elements of a head, and their partners half a head on.
+// One block for each token of the step. A thread takes eight elements of a head, and their partners half a head on.
 // A window layer's keys are only rotated, in place: their rows must see the ring before it moves on.
 template <typename Kv>
 __global__ void __launch_bounds__(512) append_kernel(AppendArguments p) {
   __shared__ Angles angles;
-  const int token = p.first_token + blockIdx.x, size = p.cache.head_size, threads_a_head = size / 16;
+  const int token = blockIdx.x, size = p.cache.head_size, threads_a_head = size / 16;
   admit_next_kernel();
-  const int position = p.positions[token];
-  const int64_t place = p.cache.offset_of_position(p.slots[token], 0, position);
+  const PrefillRow row = p.rows[find_row(p.row_count, token, [&](int each) { return p.rows[each].first_token; })];
+  if (token < row.first_token || token >= row.first_token + row.length) return wait_for_inputs();
+  const int position = row.position + token - row.first_token;
+  const int64_t place = p.cache.offset_of_position(row.slot, 0, position);
   angles.compute(p.rope, position, size);
   __syncthreads();
   wait_for_inputs();
@@ -59,10 +71,7 @@ struct UnrollArguments {
 template <typename Kv>
 __global__ void __launch_bounds__(256) unroll_kernel(UnrollArguments p) {
   const auto first_page = [&](int row) { return first_unrolled_page(p.rows[row].first_token, row, p.ring.window); };
-  int index = 0;
-  for (int step = 1 << (31 - __clz(p.row_count)); step > 0; step /= 2) {
-    if (index + step < p.row_count && first_page(index + step) <= blockIdx.x) index += step;
-  }
+  const int index = find_row(p.row_count, blockIdx.x, first_page);
   const PrefillRow row = p.rows[index];
   const int window = p.ring.window, oldest = max(0, row.position - window + 1), end = row.position + row.length;
   const int octets = p.ring.kv_heads * p.ring.head_size / 8,
@@ -91,25 +100,22 @@ __global__ void __launch_bounds__(256) unroll_kernel(UnrollArguments p) {
 
 }  // namespace
 
-// From `first_token` on, rotates the keys, and stores a full layer's keys and values.
-void append(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Tensor page_table, Tensor slots,
-            Tensor positions, int first_token, MaybeTensor frequencies, double magnitude, MaybeTensor turns) {
+// For the rows of `prefill`, rotates the keys, and stores a full layer's keys and values.
+void append(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
+            MaybeTensor frequencies, double magnitude, MaybeTensor turns) {
   const KvCache cache = describe_cache(keys, values, window, page_table);
   const int tokens = k.size(0), kv_width = cache.kv_heads * cache.head_size;
-  MORAY_REQUIRE(first_token >= 0 && first_token <= tokens) << "k does not match the batch";
   MORAY_REQUIRE(frequencies.has_value() == turns.has_value()) << "frequencies and turns come together";
   const AppendArguments arguments{
       matrix<bf16>(k, "k", tokens, kv_width),
       matrix<const bf16>(v, "v", tokens, kv_width),
       cache,
-      flat<const int>(slots, "slots", tokens),
-      flat<const int>(positions, "positions", tokens),
-      first_token,
+      prefill_rows(prefill),
+      int(prefill.size(0)),
       {flat<const float>(frequencies, "frequencies", cache.head_size / 2), float(magnitude)},
       reinterpret_cast<float2*>(flat<float>(turns, "turns", int64_t{tokens} * cache.head_size, 8))};
   const int threads = std::clamp(32 * ceil_div(2 * kv_width / 16, 32), 64, 512);
-  with_kv_type(keys,
-               [&](auto type) { launch(append_kernel<decltype(type)>, tokens - first_token, threads, 0, arguments); });
+  with_kv_type(keys, [&](auto type) { launch(append_kernel<decltype(type)>, tokens, threads, 0, arguments); });
 }
 
 void unroll_rings(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,

@@ -101,8 +101,8 @@ __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p)
 
 }  // namespace
 
-void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, Tensor slots, int decode_rows,
-              MaybeTensor prefill, int longest_row) {
+void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, Tensor slots, MaybeTensor prefill) {
+  const int decode_rows = slots.numel();
   const int tokens = x.size(0), channels = x.size(1), blocks = ceil_div(channels, 8 * kThreads);
   MORAY_REQUIRE(channels % 8 == 0 && decode_rows <= tokens)
       << "x must have a row for each token, and channels in eights";
@@ -115,12 +115,12 @@ void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, 
                       flat<const float>(bias, "bias", channels, 16),
                       channels,
                       decode_rows,
-                      flat<const int>(slots, "slots", tokens)};
+                      flat<const int>(slots, "slots", decode_rows)};
   launch(convolve_decode_kernel, dim3(blocks, std::min(decode_rows, 128)), kThreads, 0, arguments);
   if (!prefill.has_value()) return;
   arguments.prefill = prefill_rows(prefill.value());
   // One long row among many short ones would otherwise launch mostly empty blocks.
-  const int rows = prefill.value().size(0), covered = std::min(longest_row, 8 * ceil_div(tokens, rows));
+  const int rows = prefill.value().size(0), covered = std::min(tokens, 8 * ceil_div(tokens, rows));
   launch(convolve_prefill_kernel, dim3(blocks, ceil_div(covered, kRunTokens), rows), kThreads, 0, arguments);
 }
 

@@ -380,6 +380,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) scan_kernel(const __
   const Place place = find_place(p, is_first_of_pair);
   __syncthreads();
   begin_long_kernel();
+  if (place.sequence.length == 0) return;
 
   if (warp < 4) {
     StateKeeper<N> keeper{p, place, 16 * warp, lane, p.skip[place.head]};

@@ -1,0 +1,51 @@
+// Where each sequence stands. The host plans a step before it knows what the last one drew, so the device looks it up.
+#include "common/numbers.cuh"
+
+namespace moray {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Arguments {
+  int *token_ids, *positions, *lengths;
+  const int *slots, *last_tokens;
+  const PrefillRow* prefill;
+  int decode_rows, prefill_rows;
+};
+
+// A thread for each row. It admits no kernel early, since those that follow read `positions` before they wait.
+__global__ void __launch_bounds__(kThreads) begin_step_kernel(Arguments p) {
+  const int row = blockIdx.x * kThreads + threadIdx.x;
+  wait_for_inputs();
+  if (row < p.decode_rows) {
+    const int slot = p.slots[row], position = p.lengths[slot];
+    p.positions[row] = position;
+    if (slot == 0) return;
+    p.lengths[slot] = position + 1;
+    if (p.token_ids[row] < 0) p.token_ids[row] = max(p.last_tokens[slot], 0);
+  } else if (row < p.decode_rows + p.prefill_rows) {
+    const PrefillRow own = p.prefill[row - p.decode_rows];
+    if (own.slot != 0) p.lengths[own.slot] = own.position + own.length;
+  }
+}
+
+}  // namespace
+
+void begin_step(Tensor token_ids, Tensor slots, Tensor positions, MaybeTensor prefill, int width, Tensor last_tokens,
+                Tensor lengths) {
+  MORAY_REQUIRE(width == 1) << "a decode row has one token, not " << width;
+  const int rows = slots.numel();
+  const Arguments p{flat<int>(token_ids, "token_ids", rows),
+                    flat<int>(positions, "positions", rows),
+                    flat<int>(lengths, "lengths", 1),
+                    flat<const int>(slots, "slots", rows),
+                    flat<const int>(last_tokens, "last_tokens", lengths.numel()),
+                    prefill.has_value() ? prefill_rows(prefill.value()) : nullptr,
+                    rows,
+                    prefill.has_value() ? int(prefill.value().size(0)) : 0};
+  launch(begin_step_kernel, ceil_div(rows + p.prefill_rows, kThreads), kThreads, 0, p);
+}
+
+}  // namespace moray
+
+MORAY_EXPORT(begin_step);
