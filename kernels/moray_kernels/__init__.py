@@ -1,16 +1,35 @@
 """Moray's operations: plain PyTorch references, and CUDA kernels that give the same results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
 from moray_kernels.batch import Batch, PrefillRow
-from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache, CacheLayout, CacheShape, MambaShape
+from moray_kernels.caches import (
+    PAGE_TOKENS,
+    AttentionShape,
+    Cache,
+    CacheLayout,
+    CacheShape,
+    DeltaNetShape,
+    MambaShape,
+)
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
-from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Rope, Routing, Sampling
+from moray_kernels.parameters import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    HeadNorms,
+    Mamba,
+    Rope,
+    Routing,
+    Sampling,
+)
 from moray_kernels.reference import ReferenceOperations
+from moray_kernels.shapes import ExpertsShape, NormShape, ProductShape, Shape
 from moray_kernels.weights import Matrix, WeightFormat, Weights
 
 __all__ = [
@@ -22,21 +41,29 @@ __all__ = [
     "Cache",
     "CacheLayout",
     "CacheShape",
+    "DeltaNet",
+    "DeltaNetShape",
     "Experts",
+    "ExpertsShape",
+    "HeadNorms",
     "KernelError",
     "KernelOptions",
     "Mamba",
     "MambaShape",
     "Matrix",
+    "NormShape",
     "Operations",
     "PrefillRow",
+    "ProductShape",
     "ReferenceOperations",
     "Rope",
     "Routing",
     "Sampling",
+    "Shape",
     "WeightFormat",
     "Weights",
     "build_kernels",
+    "check_gpu_limits",
     "create_operations",
 ]
 
@@ -48,6 +75,13 @@ def create_operations(options: KernelOptions, device: torch.device) -> Operation
     from moray_kernels.cuda.operations import CudaOperations
 
     return CudaOperations(options, device)
+
+
+def check_gpu_limits(shapes: Iterable[Shape], options: KernelOptions) -> None:
+    """Refuse, with a KernelError, what the CUDA kernels would refuse on every card. Needs no GPU."""
+    from moray_kernels.cuda.limits import check_limits
+
+    check_limits(shapes, options, has_copy_engine=True)
 
 
 def build_kernels(architectures: Sequence[str]) -> list[Path]:

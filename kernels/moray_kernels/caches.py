@@ -1,4 +1,4 @@
-"""The shapes of attention and Mamba layers, and how their caches are laid out."""
+"""The shapes of attention and recurrent layers, and how their caches are laid out."""
 
 import math
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MambaShape:
+class RecurrentShape:
     """One rank's heads. Head `h` reads the B and C of group `h // (heads / groups)`."""
 
     heads: int
@@ -88,4 +88,12 @@ class MambaShape:
         return CacheLayout(False, tensors)
 
 
-CacheShape = AttentionShape | MambaShape
+class MambaShape(RecurrentShape):
+    pass
+
+
+class DeltaNetShape(RecurrentShape):
+    """Value heads of `head_size`, and `groups` key heads of `state_size`. x, B and C are v, k and q."""
+
+
+CacheShape = AttentionShape | MambaShape | DeltaNetShape

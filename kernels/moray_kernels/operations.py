@@ -8,9 +8,10 @@ from torch import Tensor
 
 from moray_kernels import candidates
 from moray_kernels.batch import Batch
-from moray_kernels.caches import AttentionShape, Cache, MambaShape
+from moray_kernels.caches import Cache
 from moray_kernels.options import KernelOptions
-from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
+from moray_kernels.parameters import Activation, Attention, DeltaNet, Experts, Mamba, Recurrence, Sampling
+from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, Weights
 
 
@@ -25,12 +26,7 @@ class Operations(ABC):
         self.device = device
 
     @abstractmethod
-    def start(
-        self,
-        shapes: Iterable[AttentionShape | MambaShape],
-        *,
-        progress: Callable[[str], None] = lambda _: None,
-    ) -> None:
+    def start(self, shapes: Iterable[Shape], *, progress: Callable[[str], None] = lambda _: None) -> None:
         """Refuse, with a KernelError, layers that cannot run, and compile what the others need.
 
         Call it with a rank's layers before loading weights, so that a refusal comes early.
@@ -38,7 +34,7 @@ class Operations(ABC):
 
     @abstractmethod
     def choices(self) -> dict[str, str]:
-        """Which kernel serves each kind of work. The key `ssu` is there for a model with Mamba layers."""
+        """Which kernel serves each kind of work. The key `ssu` is there for a model with recurrent layers."""
 
     def tuned_sizes(self, most: int) -> list[int]:
         """Token counts, up to `most`, that between them meet every choice that is made by timing."""
@@ -88,8 +84,20 @@ class Operations(ABC):
         """The norm of `x + residual`, and that sum, which may overwrite `residual`. `weight` is float32."""
 
     @abstractmethod
-    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Tensor:
-        """A whole mixture-of-experts layer. `forced`, int32 `[tokens, top_k]`, overrides the choices."""
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        forced: Tensor | None = None,
+        *,
+        inputs: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        """A whole mixture-of-experts layer. `forced`, int32 `[tokens, top_k]`, overrides the choices.
+
+        The router reads `x`, and the experts read `inputs` if there are any. `shared` is the output of a
+        shared expert that is not in the stack: it is added with the weight that one in the stack would have.
+        """
 
     @abstractmethod
     def attention(
@@ -101,16 +109,34 @@ class Operations(ABC):
         cache: Cache,
         batch: Batch,
         out: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        """Apply RoPE, add `k` and `v` to the cache, and attend causally. May overwrite `q` and `k`."""
+        """Apply the norms and RoPE, add `k` and `v` to the cache, and attend causally.
+
+        The result is multiplied by the sigmoid of `gate`, shaped like `q`. May overwrite `q` and `k`.
+        """
 
     @abstractmethod
-    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+    def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
         """The causal convolution of x, B and C, with its bias and SiLU."""
 
     @abstractmethod
     def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
         """`y = S·C + D·x` for each token, advancing the state S. `dt` has no bias or softplus yet."""
+
+    @abstractmethod
+    def delta_rule(self, vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> Tensor:
+        """`y = S·q` for each token, after `S = exp(g)·S` and `S += sigmoid(b)·(v - S·k)·kᵀ`.
+
+        Each head of k is first scaled to length 1, and of q to `state_size ** -0.5`. `ab` is every head's a,
+        then every head's b, and `g = decay_rate·softplus(a + dt_bias)`.
+        """
+
+    @abstractmethod
+    def norm_then_gate(
+        self, y: Tensor, gate: Tensor, weight: Tensor, epsilon: float, out: Tensor | None = None
+    ) -> Tensor:
+        """RMSNorm over each head of `y`, with one float32 `weight` for them all, times `silu(gate)`."""
 
     @abstractmethod
     def gated_norm(

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from moray_kernels.caches import AttentionShape, MambaShape
+from moray_kernels.caches import AttentionShape, DeltaNetShape, MambaShape, RecurrentShape
 from moray_kernels.weights import Matrix
 
 
@@ -24,12 +24,21 @@ class Activation:
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns elements `i` and `i + head_size / 2` by `position * frequencies[i]`."""
+    """Turns elements `i` and `i + pairs` of a head by `position * frequencies[i]`. Later ones stay."""
 
     frequencies: Tensor
-    """float32 `[head_size / 2]`."""
+    """float32 `[pairs]`, at most half of the head size."""
     magnitude: float = 1.0
     """Multiplies cos and sin."""
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMSNorm over each head of q and of k, before RoPE. The weights are float32 `[head_size]`."""
+
+    query: Tensor
+    key: Tensor
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -38,24 +47,35 @@ class Attention:
     rope: Rope | None = None
     sinks: Tensor | None = None
     """float32 `[heads]`: one more softmax logit, unscaled, with no value."""
+    norms: HeadNorms | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba:
+class Recurrence:
     """All tensors are float32 and contiguous."""
 
-    shape: MambaShape
+    shape: RecurrentShape
     conv_weight: Tensor
     """`[channels, 4]`; tap 3 is the current token."""
     conv_bias: Tensor
     decay_rate: Tensor
     """`[heads]`: A, that is `-exp(A_log)`."""
-    skip: Tensor
-    """`[heads]`: D."""
     dt_bias: Tensor
     layer: int = 0
     first_head: int = 0
     """Index of this rank's first head in the whole layer. With `layer`, it keys stochastic rounding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba(Recurrence):
+    shape: MambaShape
+    skip: Tensor
+    """`[heads]`: D."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Recurrence):
+    shape: DeltaNetShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +92,8 @@ class Routing:
     scale: float = 1.0
     shared: int = 0
     """This many more experts, last in the stack, serve every token with weight 1."""
+    gated_shared: bool = False
+    """The router has one more row, the last, and its sigmoid is the shared experts' weight instead."""
     uniform: bool = False
     """For benchmarks: run the router, then substitute fresh random choices."""
 
@@ -86,6 +108,10 @@ class Experts:
     up: Matrix
     down: Matrix
     activation: Activation
+
+    @property
+    def routed(self) -> int:
+        return self.router.rows - self.routing.gated_shared
 
 
 @dataclass(frozen=True, kw_only=True)

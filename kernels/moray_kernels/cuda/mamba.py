@@ -15,7 +15,7 @@ from moray_kernels.cuda import flashinfer_ssu
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.tuning import Tuner
 from moray_kernels.options import KernelError, KernelOptions
-from moray_kernels.parameters import Mamba
+from moray_kernels.parameters import Mamba, Recurrence
 
 _STATE_SIZES = (64, 128, 256)
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128)  # by 128 rows the card is full, and more change nothing
@@ -75,7 +75,7 @@ class MambaKernels:
         self.updates: dict[MambaShape, dict[int, Update]] = {}
         """For each shape, the update for each batch bucket."""
 
-    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+    def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
         out = xbc.new_empty(xbc.shape)
         rows = batch.slots, batch.prefill_rows
         self._card.run("convolve", xbc, out, cache["conv"], layer.conv_weight, layer.conv_bias, *rows)

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from moray_kernels.batch import Batch
-from moray_kernels.caches import AttentionShape, Cache, MambaShape
+from moray_kernels.caches import Cache, MambaShape
 from moray_kernels.candidates import check_shard
 from moray_kernels.cuda import packing
-from moray_kernels.cuda.attention import AttentionKernels, check_shape
+from moray_kernels.cuda.attention import AttentionKernels
 from moray_kernels.cuda.card import Card
-from moray_kernels.cuda.mamba import MambaKernels, updates_for
+from moray_kernels.cuda.limits import check_limits
+from moray_kernels.cuda.mamba import MambaKernels
 from moray_kernels.cuda.products import Products
 from moray_kernels.cuda.tuning import Tuner, tuned_sizes
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
-from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
+from moray_kernels.parameters import Activation, Attention, DeltaNet, Experts, Mamba, Recurrence, Sampling
+from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, Weights
 
 
@@ -48,23 +50,13 @@ class CudaOperations(Operations):
     def mamba_kernels(self) -> MambaKernels:
         return MambaKernels(self.card, self._tuner, self.options)
 
-    def start(
-        self,
-        shapes: Iterable[AttentionShape | MambaShape],
-        *,
-        progress: Callable[[str], None] = lambda _: None,
-    ) -> None:
+    def start(self, shapes: Iterable[Shape], *, progress: Callable[[str], None] = lambda _: None) -> None:
         distinct = list(dict.fromkeys(shapes))
-        mamba_shapes = [shape for shape in distinct if isinstance(shape, MambaShape)]
-        for shape in distinct:
-            if isinstance(shape, AttentionShape):
-                check_shape(shape)
-        for mamba_shape in mamba_shapes:
-            updates_for(mamba_shape, self.options, self.card.has_copy_engine)
+        check_limits(distinct, self.options, self.card.has_copy_engine)
         self.card.build(progress)
-        for mamba_shape in mamba_shapes:
+        for shape in (each for each in distinct if isinstance(each, MambaShape)):
             progress("timing the SSU algorithms")
-            self.mamba_kernels.choose(mamba_shape)
+            self.mamba_kernels.choose(shape)
 
     def choices(self) -> dict[str, str]:
         choices = {
@@ -124,8 +116,19 @@ class CudaOperations(Operations):
         self.card.run("add_rms_norm", x, residual, weight, float(epsilon), out)
         return out, x if residual is None else residual
 
-    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Tensor:
-        return self.products.experts(x, layer, forced)
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        forced: Tensor | None = None,
+        *,
+        inputs: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        if inputs is not None or layer.routing.gated_shared:
+            raise KernelError("the GPU kernels have no latent experts and no gate for a shared expert")
+        routed = self.products.experts(x, layer, forced)
+        return routed if shared is None else routed.add_(shared)
 
     def attention(
         self,
@@ -136,16 +139,28 @@ class CudaOperations(Operations):
         cache: Cache,
         batch: Batch,
         out: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
+        partial_rope = layer.rope and 2 * len(layer.rope.frequencies) < layer.shape.head_size
+        if gate is not None or layer.norms or partial_rope:
+            raise KernelError("the GPU's attention has no gate, head norms or partial RoPE; use --device cpu")
         out = q.new_empty(q.shape) if out is None else out
         self.attention_kernels.attend(q, k, v, layer, cache, batch, out)
         return out
 
-    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
+    def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
         return self.mamba_kernels.convolve(xbc, layer, cache, batch)
 
     def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
         return self.mamba_kernels.ssm(xbc, dt, layer, cache, batch)
+
+    def delta_rule(self, vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> Tensor:
+        raise KernelError("the GPU kernels have no Gated DeltaNet")
+
+    def norm_then_gate(
+        self, y: Tensor, gate: Tensor, weight: Tensor, epsilon: float, out: Tensor | None = None
+    ) -> Tensor:
+        raise KernelError("the GPU kernels have no Gated DeltaNet")
 
     def gated_norm(
         self,

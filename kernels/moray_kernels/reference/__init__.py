@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from moray_kernels.batch import Batch
-from moray_kernels.caches import AttentionShape, Cache, MambaShape
+from moray_kernels.caches import Cache, RecurrentShape
 from moray_kernels.operations import Operations
-from moray_kernels.parameters import Activation, Attention, Experts, Mamba, Sampling
-from moray_kernels.reference import attention, cursors, mamba, norms, products
+from moray_kernels.parameters import Activation, Attention, DeltaNet, Experts, Mamba, Recurrence, Sampling
+from moray_kernels.reference import attention, cursors, delta_net, mamba, norms, products, recurrence
 from moray_kernels.reference import sampling as draws
+from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, WeightFormat, Weights
 
 
@@ -21,18 +22,13 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
 class ReferenceOperations(Operations):
     """Arithmetic is float32 inside an operation, and each result is rounded to `options.dtype`."""
 
-    _has_mamba = False
+    _is_recurrent = False
 
-    def start(
-        self,
-        shapes: Iterable[AttentionShape | MambaShape],
-        *,
-        progress: Callable[[str], None] = lambda _: None,
-    ) -> None:
-        self._has_mamba = any(isinstance(shape, MambaShape) for shape in shapes)
+    def start(self, shapes: Iterable[Shape], *, progress: Callable[[str], None] = lambda _: None) -> None:
+        self._is_recurrent = any(isinstance(shape, RecurrentShape) for shape in shapes)
 
     def choices(self) -> dict[str, str]:
-        kinds = ["products", "attention"] + (["ssu", "scan"] if self._has_mamba else [])
+        kinds = ["products", "attention"] + (["ssu", "scan"] if self._is_recurrent else [])
         return dict.fromkeys(kinds, "reference")
 
     def prepare(self, weights: Weights) -> Matrix:
@@ -62,8 +58,16 @@ class ReferenceOperations(Operations):
         """The routed experts of each token, in the form that `experts` takes as `forced`."""
         return products.route(x, layer)[0].int()
 
-    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None = None) -> Tensor:
-        return products.experts(x, layer, forced)
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        forced: Tensor | None = None,
+        *,
+        inputs: Tensor | None = None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        return products.experts(x, layer, forced, x if inputs is None else inputs, shared)
 
     def attention(
         self,
@@ -74,14 +78,23 @@ class ReferenceOperations(Operations):
         cache: Cache,
         batch: Batch,
         out: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        return _into(out, attention.attend(q, k, v, layer, cache, batch))
+        return _into(out, attention.attend(q, k, v, layer, cache, batch, gate))
 
-    def convolve(self, xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
-        return mamba.convolve(xbc, layer, cache, batch)
+    def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
+        return recurrence.convolve(xbc, layer, cache, batch)
 
     def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
         return mamba.ssm(xbc, dt, layer, cache, batch, self.options.rounding_rounds)
+
+    def delta_rule(self, vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> Tensor:
+        return delta_net.delta_rule(vkq, ab, layer, cache, batch, self.options.rounding_rounds)
+
+    def norm_then_gate(
+        self, y: Tensor, gate: Tensor, weight: Tensor, epsilon: float, out: Tensor | None = None
+    ) -> Tensor:
+        return _into(out, norms.norm_then_gate(y, gate, weight, epsilon))
 
     def gated_norm(
         self,

@@ -1,4 +1,4 @@
-"""Causal attention over pages or a ring, with RoPE and sinks."""
+"""Causal attention over pages or a ring, with norms, RoPE, sinks and a gate."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from moray_kernels.batch import Batch, PrefillRow
 from moray_kernels.caches import PAGE_TOKENS, Cache
 from moray_kernels.parameters import Attention, Rope
+from moray_kernels.reference.norms import rms_norm
 
 _QUERIES_AT_ONCE = 512  # bounds the matrix of scores
 
@@ -20,8 +21,9 @@ def _positions(rows: list[PrefillRow], tokens: int) -> Tensor:
 def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
     angles = positions[:, None, None].float() * rope.frequencies
     cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+    pairs = len(rope.frequencies)
+    first, second, rest = x.float().tensor_split((pairs, 2 * pairs), dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(x.dtype)
 
 
 def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -62,10 +64,14 @@ def _attend_to_last(q: Tensor, keys: Tensor, values: Tensor, layer: Attention) -
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch) -> Tensor:
-    out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, gate: Tensor | None
+) -> Tensor:
+    out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
     q, k, v = (x.unflatten(1, (-1, layer.shape.head_size)) for x in (q, k, v))
     rows = batch.all_rows()
+    if norms := layer.norms:
+        q, k = rms_norm(q, norms.query, norms.epsilon), rms_norm(k, norms.key, norms.epsilon)
     if layer.rope:
         positions = _positions(rows, len(q)).to(q.device)
         q, k = _rotate(q, positions, layer.rope), _rotate(k, positions, layer.rope)
@@ -79,4 +85,4 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batc
             stop = min(start + _QUERIES_AT_ONCE, end)
             seen = len(keys) - (end - stop)
             out[start:stop] = _attend_to_last(q[start:stop], keys[:seen], values[:seen], layer)
-    return out
+    return (out if gate is None else out * gate.float().sigmoid()).to(q.dtype)

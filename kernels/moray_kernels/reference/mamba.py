@@ -1,70 +1,24 @@
-"""Mamba-2's convolution and recurrence, one token at a time."""
+"""Mamba-2's recurrence, one token at a time."""
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import softplus
 
 from moray_kernels.batch import Batch
-from moray_kernels.caches import CONV_HISTORY, Cache
+from moray_kernels.caches import Cache
 from moray_kernels.parameters import Mamba
-from moray_kernels.reference.philox import philox
-
-_ROUNDING_KEY = (0x4D6F7261, 0x79535355)
-_FLOAT16_TO_FLOAT32_RANGE = 2.0**112
-
-
-def convolve(xbc: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
-    out = torch.zeros(xbc.shape, dtype=xbc.dtype, device=xbc.device)
-    for row in batch.all_rows():
-        tokens = slice(row.first_token, row.first_token + row.length)
-        history = cache["conv"][row.slot]
-        inputs = torch.cat((history if row.has_state else torch.zeros_like(history), xbc[tokens]))
-        windows = inputs.float().unfold(0, CONV_HISTORY + 1, 1)
-        out[tokens] = silu((windows * layer.conv_weight).sum(-1) + layer.conv_bias)
-        history.copy_(inputs[-CONV_HISTORY:])
-    return out
-
-
-def round_stochastically(
-    state: Tensor, dtype: torch.dtype, layer: Mamba, position: int, rounds: int
-) -> Tensor:
-    """Add random bits below those that `dtype` keeps, then drop them. One Philox call serves 8 elements."""
-    first = layer.first_head * state[0].numel() // 8
-    octets = np.arange(first, first + state.numel() // 8)
-    halves = philox((octets, position, layer.layer, 0), _ROUNDING_KEY, rounds).view(np.uint16)
-    noise = torch.from_numpy(halves.astype(np.int32)).to(state.device).view(state.shape)
-    if dtype == torch.bfloat16:
-        return ((state.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32).to(dtype)
-    # Scaled down, float16's subnormals are float32's, so the same 13 bits are dropped at every size.
-    bits = (state / _FLOAT16_TO_FLOAT32_RANGE).view(torch.int32) + (noise >> 3)
-    return _saturate((bits & -(1 << 13)).view(torch.float32) * _FLOAT16_TO_FLOAT32_RANGE, dtype)
-
-
-def _saturate(state: Tensor, dtype: torch.dtype) -> Tensor:
-    return state.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+from moray_kernels.reference.recurrence import load_state, split_heads, store_state
 
 
 def ssm(xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch, rounding_rounds: int) -> Tensor:
-    shape = layer.shape
-    group_width = shape.groups * shape.state_size
-    x, b, c = xbc.float().split((shape.width, group_width, group_width), dim=1)
-    x = x.unflatten(1, (shape.heads, -1))
-    b, c = (
-        v.unflatten(1, (shape.groups, -1)).repeat_interleave(shape.heads // shape.groups, 1) for v in (b, c)
-    )
+    x, b, c = split_heads(xbc, layer.shape)
     steps = softplus(dt.float() + layer.dt_bias)
     decays = (steps * layer.decay_rate).exp()
     y = x * layer.skip[:, None]
-    rounded = set(batch.decoding_rows() if rounding_rounds else ())
+    decoding = set(batch.decoding_rows())
     for row in batch.all_rows():
-        stored = cache["state"][row.slot]
-        state = stored.float() if row.has_state else torch.zeros_like(stored, dtype=torch.float32)
+        state = load_state(cache, row)
         for t in range(row.first_token, row.first_token + row.length):
             state = decays[t, :, None, None] * state + (steps[t, :, None] * x[t])[..., None] * b[t, :, None]
             y[t] += (state * c[t, :, None]).sum(-1)
-        if row in rounded:
-            stored.copy_(round_stochastically(state, stored.dtype, layer, row.position, rounding_rounds))
-        else:
-            stored.copy_(_saturate(state, stored.dtype))
+        store_state(state, layer, cache, row, rounding_rounds if row in decoding else 0)
     return y.flatten(1).to(xbc.dtype)

@@ -12,6 +12,11 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (weight * wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
 
 
+def norm_then_gate(y: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    normed = rms_norm(y.float().unflatten(-1, (-1, len(weight))), weight, epsilon)
+    return (normed.flatten(-2) * silu(gate.float())).to(y.dtype)
+
+
 def gated_norm(
     y: Tensor,
     gate: Tensor,

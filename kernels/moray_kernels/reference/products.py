@@ -49,10 +49,10 @@ def linear(x: Tensor, weights: Weights, activation: Activation | None = None) ->
     return product if activation is None else activate(product.float(), activation).to(x.dtype)
 
 
-def route(x: Tensor, layer: Experts, forced: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each token's routed experts and their weights, `[tokens, top_k]`."""
+def route(x: Tensor, layer: Experts, forced: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's routed experts and their weights, `[tokens, top_k]`, and its shared experts' weight."""
     routing = layer.routing
-    logits = linear(x.float(), weights_of(layer.router))
+    logits, gate = linear(x.float(), weights_of(layer.router)).tensor_split((layer.routed,), dim=1)
     scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits
     ranked = scores if routing.selection_bias is None else scores + routing.selection_bias
     if routing.uniform:
@@ -63,19 +63,23 @@ def route(x: Tensor, layer: Experts, forced: Tensor | None = None) -> tuple[Tens
         weights = weights.softmax(-1)
     elif routing.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return chosen, weights * routing.scale
+    return chosen, weights * routing.scale, gate.sigmoid() if routing.gated_shared else gate.new_ones(())
 
 
-def experts(x: Tensor, layer: Experts, forced: Tensor | None) -> Tensor:
+def experts(
+    x: Tensor, layer: Experts, forced: Tensor | None, inputs: Tensor, shared: Tensor | None
+) -> Tensor:
     def run(expert: int, tokens: Tensor) -> Tensor:
         hidden = linear(tokens, weights_of(layer.up).expert(expert), layer.activation)
         return linear(hidden, weights_of(layer.down).expert(expert)).float()
 
-    chosen, weights = route(x, layer, forced)
+    chosen, weights, shared_weight = route(x, layer, forced)
     total = torch.zeros((len(x), layer.down.rows), dtype=torch.float32, device=x.device)
     for expert in chosen.unique().tolist():
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-        total.index_add_(0, tokens, run(expert, x[tokens]) * weights[tokens, ranks, None])
-    for shared in range(layer.routing.shared):
-        total += run(layer.router.rows + shared, x)
+        total.index_add_(0, tokens, run(expert, inputs[tokens]) * weights[tokens, ranks, None])
+    for expert in range(layer.routed, layer.routed + layer.routing.shared):
+        total += run(expert, inputs) * shared_weight
+    if shared is not None:
+        total += shared.float() * shared_weight
     return total.to(x.dtype)
