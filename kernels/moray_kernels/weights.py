@@ -109,12 +109,12 @@ class Weights:
         return self.values, self.scales, self.row_scales, self.bias, self.offsets
 
     def expert(self, index: int | slice) -> "Weights":
-        return self._map(lambda tensor: tensor[index])
+        return self.map(lambda tensor: tensor[index])
 
     def to(self, device: torch.device) -> "Weights":
-        return self._map(lambda tensor: tensor.to(device))
+        return self.map(lambda tensor: tensor.to(device))
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
         optional = (None if tensor is None else change(tensor) for tensor in self.tensors[1:])
         return Weights(self.format, change(self.values), *optional)
 

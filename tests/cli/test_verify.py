@@ -11,7 +11,7 @@ from moray_worker.contract.settings import EngineSettings
 from moray_worker.verification.text import MOST_TOKENS, TEXT
 from tests.cli.running import run_moray
 from tests.support import faults
-from tests.support.checkpoints import FAMILIES, write_checkpoint, write_tensors
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, write_checkpoint, write_tensors
 from tests.support.fp4 import read_tensors
 from tests.support.gguf_files import q4_k_m, write_gguf, write_source
 from tests.support.oracle import Oracle
@@ -25,7 +25,7 @@ def report_of(model, operations=None, **settings):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("name", [*FAMILIES, *MORE_FAMILIES])
 def test_a_sound_model_passes_with_transformers_perplexity(tmp_path, name):
     folder = write_checkpoint(tmp_path, name)
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids[:MOST_TOKENS]

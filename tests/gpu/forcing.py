@@ -24,11 +24,11 @@ LIMITS = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96,
 class ForcedChoices:
     """Experts follow from a token's position. Use it within `positions_told`."""
 
-    def experts(self, x, layer, forced=None):
+    def experts(self, x, layer, forced=None, **more):
         ranks = torch.arange(layer.routing.top_k, dtype=torch.int32, device=x.device)
         # The last experts of a prompt run on only the wanted tokens.
         positions = self.positions if len(x) == len(self.positions) else self.positions[self.wanted]
-        return super().experts(x, layer, (positions[:, None] * 5 + ranks) % layer.router.rows)
+        return super().experts(x, layer, (positions[:, None] * 5 + ranks) % layer.routed, **more)
 
 
 class ForcedReference(ForcedChoices, ReferenceOperations):

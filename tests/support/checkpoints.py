@@ -38,16 +38,37 @@ _REAL = {
     "nemotron_h": "nemotron-3-nano-30b-a3b-nvfp4",
     "falcon_h1": "falcon-h1-7b-instruct",
     "granitemoehybrid": "granite-4.0-h-tiny",
+    "qwen3_5": "qwen3.8-27b",
+    "qwen3_5_moe": "qwen3.6-35b-a3b-nvfp4",
+    "qwen3_next": "qwen3.6-35b-a3b-nvfp4",
 }
+_QWENS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 _TWO_LAYERS_OF_EACH_KIND = {
     "llama": {"num_hidden_layers": 2},
     "gpt_oss": {"num_hidden_layers": 2},
     "nemotron_h": {"hybrid_override_pattern": "MEM*E*"},
     "falcon_h1": {"num_hidden_layers": 2},
     "granitemoehybrid": {"num_hidden_layers": 3},
+    **dict.fromkeys(_QWENS, {"num_hidden_layers": 3, "full_attention_interval": 2}),  # noqa: RUF024
 }
 _TINY_COMMON = {"vocab_size": 323, "hidden_size": 128, "head_dim": 64, "max_position_embeddings": 4096}
+_TINY_QWEN = {
+    "head_dim": 256,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_num_key_heads": 2,
+}
+_TINY_QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 160,
+    "shared_expert_intermediate_size": 160,
+}
 _TINY = {
+    "qwen3_5": _TINY_QWEN | {"intermediate_size": 224},
+    "qwen3_5_moe": _TINY_QWEN | _TINY_QWEN_EXPERTS,
+    "qwen3_next": _TINY_QWEN | _TINY_QWEN_EXPERTS,
     "llama": {
         "hidden_size": 192,
         "num_attention_heads": 6,
@@ -100,6 +121,12 @@ _TINY = {
         "num_experts_per_tok": 3,
     },
 }
+_LATENT = {
+    "moe_latent_size": 64,
+    "n_routed_experts": 40,
+    "num_experts_per_tok": 22,
+    "num_nextn_predict_layers": 1,
+}
 
 # Each name's model type and quantisation.
 VARIANTS = {
@@ -112,8 +139,15 @@ VARIANTS = {
     "nemotron-h-bf16": ("nemotron_h", None),
     "falcon-h1": ("falcon_h1", None),
     "granite": ("granitemoehybrid", None),
+    "nemotron-latent": ("nemotron_h", "nvfp4"),
+    "qwen": ("qwen3_5", None),
+    "qwen-moe": ("qwen3_5_moe", None),
+    "qwen-moe-nvfp4": ("qwen3_5_moe", "nvfp4"),
+    "qwen-next": ("qwen3_next", None),
 }
 FAMILIES = ("llama", "gpt-oss", "nemotron-h", "falcon-h1")
+MORE_FAMILIES = ("granite", "qwen-moe")
+"""For the tests that start no server."""
 
 
 def write_checkpoint(folder, name, *, seed=0, shards=1, real_widths=False, **overrides):
@@ -124,8 +158,8 @@ def write_checkpoint(folder, name, *, seed=0, shards=1, real_widths=False, **ove
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     model_type, method = VARIANTS[name]
-    config = _config(model_type, real_widths, overrides)
-    _write_json(folder / "config.json", config)
+    config = _config(model_type, real_widths, (_LATENT if name == "nemotron-latent" else {}) | overrides)
+    _write_json(folder / "config.json", _multimodal(config) if model_type.startswith("qwen3_5") else config)
     _write_json(folder / "generation_config.json", {"eos_token_id": [EOS_ID, END_OF_TURN_ID]})
     write_tokenizer(folder, config["vocab_size"])
 
@@ -134,10 +168,12 @@ def write_checkpoint(folder, name, *, seed=0, shards=1, real_widths=False, **ove
         excluded = real_config("gpt-oss-20b")["quantization_config"]["modules_to_not_convert"]
     elif model_type == "nemotron_h":
         excluded = layouts.nemotron_h_plain_modules(config["hybrid_override_pattern"])
+    elif model_type in _QWENS:  # As Qwen3.5-122B is published: only the routed experts are quantised.
+        excluded += ["*.linear_attn*", "*.self_attn*", "*.mlp.shared_expert*", "model.visual*", "mtp*"]
     if method:
         declare_quantization(folder, method, excluded)
     tensors = layouts.RandomTensors(seed, method, excluded)
-    getattr(layouts, model_type)(tensors, config)
+    getattr(layouts, "qwen" if model_type in _QWENS else model_type)(tensors, config)
     write_tensors(folder, tensors, shards)
     return folder
 
@@ -160,6 +196,8 @@ def real_config(name):
 
 def _config(model_type, real_widths, overrides):
     config = dict(_LLAMA) if model_type == "llama" else real_config(_REAL[model_type])
+    if model_type in _QWENS:
+        config = config["text_config"] | {"model_type": model_type, "tie_word_embeddings": False}
     for field in "quantization_config", "auto_map", "layer_types", "experts_per_token":
         config.pop(field, None)
     config |= _TWO_LAYERS_OF_EACH_KIND[model_type]
@@ -176,7 +214,19 @@ def _config(model_type, real_widths, overrides):
         config["mamba_d_ssm"] = config["mamba_n_heads"] * config["mamba_d_head"]
     elif model_type == "granitemoehybrid":
         config["layer_types"] = [("mamba", "attention")[i % 2] for i in range(config["num_hidden_layers"])]
+    elif model_type == "qwen3_next":
+        del config["rope_parameters"]
+        config |= {
+            "architectures": ["Qwen3NextForCausalLM"],
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        }
     return config
+
+
+def _multimodal(text):
+    whole = real_config(_REAL[text["model_type"]]) | {"tie_word_embeddings": text["tie_word_embeddings"]}
+    return whole | {"text_config": text | {"model_type": f"{text['model_type']}_text"}}
 
 
 def _write_json(path, content):

@@ -1,5 +1,7 @@
 """Random tensors under the names, shapes and types that each family is published with."""
 
+from fnmatch import fnmatch
+
 import torch
 
 _E2M1_RMS = 2.93
@@ -21,7 +23,7 @@ class RandomTensors(dict):
         self.normal(f"{module}.weight", (width,), 0.2, mean=1.0)
 
     def linear(self, module, rows, columns, gain=1.0, bias=False):
-        method = None if module in self.excluded else self.method
+        method = None if any(fnmatch(module, pattern) for pattern in self.excluded) else self.method
         self.matrix(f"{module}.weight", (rows, columns), gain, method)
         if bias:
             self.normal(f"{module}.bias", (rows,), 0.2 * gain)
@@ -83,7 +85,7 @@ def _mamba(tensors, config, module, heads, head_dim, state_width, norm=True, in_
 
 
 def _mlp(tensors, config, module, width, gate_gain=None, out_gain=1.0):
-    hidden, bias = config["hidden_size"], config["mlp_bias"]
+    hidden, bias = config["hidden_size"], config.get("mlp_bias")
     if gate_gain is not None:
         tensors.linear(f"{module}.gate_proj", width, hidden, gate_gain, bias)
     tensors.linear(f"{module}.up_proj", width, hidden, bias=bias)
@@ -123,6 +125,8 @@ def gpt_oss(tensors, config):
 def nemotron_h(tensors, config):
     hidden = config["hidden_size"]
     _ends(tensors, config, "backbone.embeddings", "backbone.norm_f")
+    if config.get("num_nextn_predict_layers"):
+        tensors.matrix("mtp.layers.0.eh_proj.weight", (hidden, 2 * hidden))
     for index, kind in enumerate(config["hybrid_override_pattern"]):
         tensors.norm(f"backbone.layers.{index}.norm", hidden)
         mixer = f"backbone.layers.{index}.mixer"
@@ -138,6 +142,10 @@ def nemotron_h(tensors, config):
             tensors.normal(f"{mixer}.gate.weight", (experts, hidden), hidden**-0.5, dtype=torch.float32)
             tensors.normal(f"{mixer}.gate.e_score_correction_bias", (experts,), 0.1, dtype=torch.float32)
             unbiased = config | {"mlp_bias": False}
+            if latent := config.get("moe_latent_size"):
+                tensors.linear(f"{mixer}.fc1_latent_proj", latent, hidden)
+                tensors.linear(f"{mixer}.fc2_latent_proj", hidden, latent)
+                unbiased["hidden_size"] = latent
             for expert in range(experts):
                 width = config["moe_intermediate_size"]
                 _mlp(tensors, unbiased, f"{mixer}.experts.{expert}", width, out_gain=0.4)
@@ -202,3 +210,59 @@ def granitemoehybrid(tensors, config):
         for module, stack, width in mlps:
             tensors.matrix(f"{layer}.{module}.input_linear.weight", (*stack, 2 * width, hidden))
             tensors.matrix(f"{layer}.{module}.output_linear.weight", (*stack, hidden, width), out_gain)
+
+
+def qwen(tensors, config):
+    hidden, is_next = config["hidden_size"], config["model_type"] == "qwen3_next"
+    root = "model" if is_next else "model.language_model"
+    _ends(tensors, config, f"{root}.embed_tokens", f"{root}.norm")
+    tensors[f"{root}.norm.weight"] -= 1
+    tensors.matrix("mtp.fc.weight", (hidden, 2 * hidden))
+    if not is_next:
+        tensors.matrix("model.visual.pos_embed.weight", (16, 32))
+    for index in range(config["num_hidden_layers"]):
+        layer = f"{root}.layers.{index}"
+        tensors.normal(f"{layer}.input_layernorm.weight", (hidden,), 0.2)
+        tensors.normal(f"{layer}.post_attention_layernorm.weight", (hidden,), 0.2)
+        if (index + 1) % config["full_attention_interval"]:
+            _delta_net(tensors, config, f"{layer}.linear_attn", is_next)
+        else:
+            _gated_attention(tensors, config, f"{layer}.self_attn")
+        if "num_experts" in config:
+            _qwen_experts(tensors, config, f"{layer}.mlp", stacked=not (is_next or tensors.method))
+        else:
+            _mlp(tensors, config, f"{layer}.mlp", config["intermediate_size"], gate_gain=1.0)
+
+
+def _gated_attention(tensors, config, module):
+    _attention(tensors, config | {"attention_bias": False}, module)
+    size = config["head_dim"]
+    tensors.linear(f"{module}.q_proj", 2 * size * config["num_attention_heads"], config["hidden_size"])
+    tensors.normal(f"{module}.q_norm.weight", (size,), 0.3)
+    tensors.normal(f"{module}.k_norm.weight", (size,), 0.3)
+
+
+def _delta_net(tensors, config, module, is_next):
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    width = heads * config["linear_value_head_dim"]
+    channels = width + 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    inputs = {"qkv": channels, "z": width, "b": heads, "a": heads}
+    for name, rows in ({"qkvz": channels + width, "ba": 2 * heads} if is_next else inputs).items():
+        tensors.linear(f"{module}.in_proj_{name}", rows, hidden)
+    tensors.normal(f"{module}.conv1d.weight", (channels, 1, 4), 0.4)
+    tensors.normal(f"{module}.A_log", (heads,), 1.0, mean=-0.5, dtype=torch.float32)
+    tensors.normal(f"{module}.dt_bias", (heads,), 1.0, mean=-2.5)
+    tensors.norm(f"{module}.norm", config["linear_value_head_dim"])
+    tensors.linear(f"{module}.out_proj", hidden, width)
+
+
+def _qwen_experts(tensors, config, module, stacked):
+    hidden, experts, width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    tensors.matrix(f"{module}.gate.weight", (experts, hidden))
+    tensors.matrix(f"{module}.shared_expert_gate.weight", (1, hidden))
+    _mlp(tensors, config, f"{module}.shared_expert", config["shared_expert_intermediate_size"], gate_gain=1.0)
+    if stacked:
+        tensors.matrix(f"{module}.experts.gate_up_proj", (experts, 2 * width, hidden))
+        tensors.matrix(f"{module}.experts.down_proj", (experts, hidden, width))
+    for expert in range(0 if stacked else experts):
+        _mlp(tensors, config, f"{module}.experts.{expert}", width, gate_gain=1.0)

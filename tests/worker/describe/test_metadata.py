@@ -8,7 +8,7 @@ import pytest
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import inspect_checkpoint, open_checkpoint
 from moray_worker.startup.loading import plan_ranks
-from tests.support.checkpoints import FAMILIES, REAL_CONFIGS, write_checkpoint
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, REAL_CONFIGS, write_checkpoint
 from tests.support.tokenizer import END_OF_TURN_ID, EOS_ID
 
 
@@ -78,7 +78,7 @@ def test_a_config_that_is_not_understood_is_refused(tmp_path, name, fields, mess
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("name", [*FAMILIES, *MORE_FAMILIES])
 def test_any_value_in_any_field_is_accepted_or_refused_in_one_line(tmp_path, name):
     folder = write_checkpoint(tmp_path, name)
     config = json.loads((folder / "config.json").read_text())

@@ -6,7 +6,7 @@ import torch
 
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.startup.start import start_engine
-from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, write_checkpoint
 from tests.support.oracle import Oracle
 
 
@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
     return load
 
 
-@pytest.fixture(params=[*FAMILIES, "granite"])
+@pytest.fixture(params=[*FAMILIES, *MORE_FAMILIES])
 def family(tiny, request):
     return tiny(request.param)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moray_worker.describe.metadata import open_checkpoint
-from tests.support.checkpoints import FAMILIES, VARIANTS, write_checkpoint, write_tensors
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, VARIANTS, write_checkpoint, write_tensors
 from tests.support.fp4 import declare_quantization, quantize_llama, quantize_nvfp4, read_tensors
 from tests.support.oracle import Oracle
 from tests.support.ranks import logprobs_on_ranks
@@ -54,6 +54,9 @@ def test_matches_transformers_on_1_2_and_4_ranks(tmp_path, name):
         ("granite", {"num_local_experts": 0, "num_experts_per_tok": 0}),
         ("granite", {"position_embedding_type": "rope", "shared_intermediate_size": 112}),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("qwen", {"tie_word_embeddings": True, "linear_key_head_dim": 32, "linear_num_key_heads": 6}),
+        ("qwen-next", {"linear_value_head_dim": 48, "linear_num_value_heads": 4, "rope_scaling": YARN_ROPE}),
+        ("qwen-moe", {"shared_expert_intermediate_size": 320, "linear_num_key_heads": 1}),
     ],
     ids=str,
 )
@@ -100,10 +103,11 @@ def test_a_quantised_llama_stays_near_its_original(tmp_path, method):
     assert 0.01 < (after - before).norm() / before.norm() < 0.5
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
-def test_a_checkpoint_saved_again_by_transformers(tmp_path, name):
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("name", [*FAMILIES, *MORE_FAMILIES, "qwen", "qwen-next", "nemotron-latent"])
+def test_a_checkpoint_saved_again_by_transformers(tmp_path, name, original_format):
     oracle = Oracle(write_checkpoint(tmp_path / "published", name))
-    oracle.model.save_pretrained(tmp_path / "saved")
+    oracle.model.save_pretrained(tmp_path / "saved", save_original_format=original_format)
     actual = logprobs_on_ranks(tmp_path / "saved", 1, TOKENS)
     torch.testing.assert_close(actual, oracle.logprobs(TOKENS), atol=1e-4, rtol=0)
 

@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from moray_kernels import Batch
 from moray_worker.contract.errors import StartupError
 from moray_worker.layers.collectives import Group
-from tests.support.checkpoints import FAMILIES, real_config, write_checkpoint, write_tensors
+from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, real_config, write_checkpoint, write_tensors
 from tests.support.fp4 import declare_quantization, read_tensors
 from tests.support.oracle import Oracle
 from tests.support.ranks import load_on_cpu, logprobs_on_ranks, sequence_logits
@@ -33,7 +33,7 @@ def test_dummy_weights_are_the_same_at_any_size(tmp_path, name):
     torch.testing.assert_close(divided, alone, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("name", [*FAMILIES, *MORE_FAMILIES])
 def test_dummy_logits_stay_sensible_through_52_layers(tmp_path, name):
     pattern = real_config("nemotron-3-nano-30b-a3b-nvfp4")["hybrid_override_pattern"]
     folder = config_only(tmp_path, name, num_hidden_layers=52, hybrid_override_pattern=pattern)

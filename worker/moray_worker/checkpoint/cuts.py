@@ -66,10 +66,14 @@ class Cut:
     rows: range
     columns: range
     experts: int | None = None
+    kept_rows: tuple[range, ...] = ()
+    """If only some runs of the `rows` that are read are wanted, or in another order, those runs."""
+    kept_columns: tuple[range, ...] = ()
 
     def __post_init__(self) -> None:
         unit = self.storage.column_unit
-        if any(edge % unit for edge in (self.columns.start, self.columns.stop, self.shape[1])):
+        edges = (edge for run in (self.columns, *self.kept_columns) for edge in (run.start, run.stop))
+        if any(edge % unit for edge in (*edges, self.shape[1])):
             raise StartupError(
                 f"columns {self.columns.start} to {self.columns.stop} of {self.linear.weight} would split a "
                 f"{self.storage.format.value} block of {unit}; use another --tensor-parallel-size"
@@ -86,7 +90,15 @@ class Cut:
     @property
     def result_shape(self) -> tuple[int, int, int]:
         """Matrices, rows and depth."""
-        return self.experts or 1, len(self.rows), len(self.columns)
+        return self.experts or 1, self.height, self.depth
+
+    @property
+    def height(self) -> int:
+        return sum(map(len, self.kept_rows or (self.rows,)))
+
+    @property
+    def depth(self) -> int:
+        return sum(map(len, self.kept_columns or (self.columns,)))
 
     @property
     def dummy_std(self) -> float:
@@ -102,10 +114,18 @@ class Cut:
 
     def weights(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
         weights = self.encoding.weights(self, tensors, dtype)
-        if "bias" not in tensors:
-            return weights
-        multiplier = self.linear.multiplier * self.linear.bias_multiplier
-        return replace(weights, bias=tensors["bias"].float() * multiplier)
+        if "bias" in tensors:
+            multiplier = self.linear.multiplier * self.linear.bias_multiplier
+            weights = replace(weights, bias=tensors["bias"].float() * multiplier)
+        if self.kept_rows:
+            axis = weights.values.dim() - 2
+            weights = weights.map(lambda tensor: _keep(tensor, axis, self.rows, self.kept_rows))
+        if self.kept_columns:
+            dimensions = weights.values.dim()  # The vectors, which have fewer, stay.
+            weights = weights.map(
+                lambda t: _keep(t, -1, self.columns, self.kept_columns) if t.dim() == dimensions else t
+            )
+        return weights
 
     def column_groups(self, size: int) -> range:
         """The groups of `size` columns that this cut touches."""
@@ -123,6 +143,13 @@ class Cut:
         if self.experts is not None and EXPERT not in name:
             shape, index = (self.experts, *shape), (range(self.experts), *index)
         return Read(tensor_names(name, self.experts), shape, dtype, index, dummy)
+
+
+def _keep(tensor: Tensor, axis: int, held: range, runs: tuple[range, ...]) -> Tensor:
+    each = len(held) // tensor.shape[axis]
+    return torch.cat(
+        [tensor.narrow(axis, (r.start - held.start) // each, len(r) // each) for r in runs], axis
+    )
 
 
 def tensor_names(name: str, experts: int | None) -> str | tuple[str, ...]:

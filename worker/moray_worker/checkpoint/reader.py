@@ -1,6 +1,6 @@
 """Turn the description of a rank's slices into tensors and prepared matrices on its device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -47,8 +47,8 @@ class Reader:
         self.loaded_bytes += table.nbytes
         return table
 
-    def router(self, weight: Read, bias: Read | None) -> Matrix:
-        values = self._read(weight)
+    def router(self, weights: Sequence[Read], bias: Read | None) -> Matrix:
+        values = torch.cat([self._read(read) for read in weights])
         return self._counted(self.operations.prepare_router(values, self._read(bias) if bias else None))
 
     def weights(self, plan: Cut | Join) -> Weights:

@@ -19,8 +19,8 @@ from moray_worker.describe.spec import ModelSpec
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 
-# Chat turns end with this token, which Falcon-H1's configs leave out and its sizes number differently.
-_END_OF_TURN = {"falcon_h1": "<|im_end|>"}
+# Chat turns end with this token, which these families' configs leave out.
+_END_OF_TURN, _CHATML_FAMILIES = "<|im_end|>", ("falcon_h1", "qwen3")
 
 
 @dataclass(frozen=True)
@@ -128,15 +128,22 @@ def _read_folder(folder: Path) -> Checkpoint:
     def optional(name: str) -> Config:
         return Config(read_json(folder / name, required=False), name)
 
-    config = Config(read_json(folder / "config.json"))
+    config = Config(_text_model(Config(read_json(folder / "config.json"))))
     spec = describe(config)
     more_stop_ids = []
-    if end_of_turn := _END_OF_TURN.get(config.get("model_type")):
+    if config.get("model_type").startswith(_CHATML_FAMILIES):
         added = optional("tokenizer.json").get("added_tokens", [])
-        more_stop_ids = [token["id"] for token in added if token["content"] == end_of_turn]
+        more_stop_ids = [token["id"] for token in added if token["content"] == _END_OF_TURN]
     quantization = read_quantization(config, optional("hf_quant_config.json"))
     generation = optional("generation_config.json")
     return _assemble(str(folder), config, spec, generation, quantization, more_stop_ids)
+
+
+def _text_model(config: Config) -> dict[str, Any]:
+    """A multimodal config's `text_config`, lifted beside the fields of the whole model."""
+    text = {name: value for name, value in config.section("text_config").fields.items() if value is not None}
+    whole = ("model_type", "architectures", "quantization_config", "tie_word_embeddings")
+    return {**config.fields, **text, **{name: config.get(name) for name in whole if config.get(name)}}
 
 
 def _from_gguf(gguf: Gguf, location: str) -> Checkpoint:

@@ -1,5 +1,6 @@
 """A whole model as plain data: its blocks, their sizes, and the names of their tensors. Loads no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,6 +56,8 @@ class DividedFrequencies:
 class RopeSpec:
     base: float
     scaling: YarnScaling | Llama3Scaling | DividedFrequencies | None = None
+    fraction: float = 1.0
+    """How much of each head is turned."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,10 @@ class AttentionSpec:
     rope: RopeSpec | None = None
     window: int | None = None
     sinks: str | None = None
+    norms: tuple[str, str] | None = None
+    """Of each head of the queries, and of the keys."""
+    gated: bool = False
+    """Whether `query` has, after each head's rows, as many again for the gate of that head's output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +98,28 @@ class MambaSpec:
     """For z, x, B, C and dt."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    heads: int
+    head_size: int
+    key_heads: int
+    key_size: int
+    inputs: tuple[Linear, ...]
+    """Four matrices: qkv, z, b and a. Or two, qkvz and ba, whose rows go by key head."""
+    output: Linear
+    conv_weight: str
+    a_log: str
+    dt_bias: str
+    norm: str
+    heads_alternate: bool = False
+    """Whether the key heads take the stored value heads in turn, and not in runs."""
+
+
 @dataclass(frozen=True)
 class MixerSpec:
     """The sum of its branches, which all read one input."""
 
-    branches: tuple[AttentionSpec | MambaSpec, ...]
+    branches: tuple[AttentionSpec | MambaSpec | DeltaNetSpec, ...]
 
 
 @dataclass(frozen=True)
@@ -126,6 +150,17 @@ class RouterSpec:
     selection_bias: str | None = None
     normalize: bool = True
     scale: float = 1.0
+    shared_gate: str | None = None
+    """One more row, whose sigmoid weighs the shared expert."""
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The routed experts work on a narrower vector, between these two products."""
+
+    width: int
+    into: Linear
+    back: Linear
 
 
 @dataclass(frozen=True)
@@ -133,6 +168,7 @@ class MoeSpec:
     router: RouterSpec
     expert: MlpSpec
     shared: MlpSpec | None = None
+    latent: LatentSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +177,23 @@ class BlockSpec:
 
     norm: str
     body: MixerSpec | MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class Spellings:
+    """How a checkpoint's tensors may differ from the spec's, as when another tool has saved it again."""
+
+    renames: tuple[tuple[str, str], ...] = ()
+    """Regular expressions for stored names, each with what the spec has in its place."""
+    unread: tuple[str, ...] = ()
+    """The prefixes of what text generation does not use."""
+    may_stack_experts: bool = False
+    """Whether separate experts may be stored as transformers holds them, as in `experts.gate_up_proj`."""
+
+    def standard(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +207,9 @@ class ModelSpec:
     head: Linear
     tied: bool
     """Whether the embedding serves as the head."""
+    norm_offset: float = 0
+    """Added to the weight of every norm but a recurrent layer's own."""
+    spellings: Spellings = Spellings()
 
     @property
     def final_norm_multiplier(self) -> float:

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moray_kernels import Batch, Cache
-from moray_worker.checkpoint.source import Normal, Read
-from moray_worker.describe.spec import BlockSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec
+from moray_worker.describe.spec import BlockSpec, MixerSpec, MlpSpec, MoeSpec
 from moray_worker.layers.kind import BodyShard, Target
 from moray_worker.layers.mixer import MixerShard
 from moray_worker.layers.mlp import MlpShard
 from moray_worker.layers.moe import MoeShard
-from moray_worker.layers.sharding import NEAR_ONE, Share
+from moray_worker.layers.norm import NormShard
+from moray_worker.layers.sharding import Share
 
 _BODIES: dict[type, Callable[[Any, Share], BodyShard]] = {
     MixerSpec: MixerShard,
@@ -22,19 +21,9 @@ _BODIES: dict[type, Callable[[Any, Share], BodyShard]] = {
 }
 
 
-class NormShard:
-    def __init__(self, name: str, model: ModelSpec, multiplier: float = 1.0) -> None:
-        self.epsilon, self._multiplier = model.norm_epsilon, multiplier
-        dummy = Normal(NEAR_ONE.mean / multiplier, NEAR_ONE.std / multiplier)
-        self.weight = Read(name, (model.hidden_size,), torch.bfloat16, (), dummy)
-
-    def load(self, target: Target) -> Tensor:
-        return target.reader.vector(self.weight).mul_(self._multiplier)
-
-
 class BlockShard:
     def __init__(self, spec: BlockSpec, share: Share) -> None:
-        self.norm = NormShard(spec.norm, share.model)
+        self.norm = NormShard(spec.norm, share.model, share.width)
         self.body = _BODIES[type(spec.body)](spec.body, share)
 
 

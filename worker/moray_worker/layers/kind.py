@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from moray_kernels import Batch, Cache, CacheShape, Matrix
+from moray_kernels import Batch, Cache, CacheShape, Matrix, Shape
 from moray_worker.checkpoint.cuts import Cut
 from moray_worker.checkpoint.reader import Part, Reader
 from moray_worker.layers.collectives import Group
@@ -64,6 +64,8 @@ class BodyShard(Protocol):
     branches: Sequence[BranchShard] = ()
     parts: Sequence[Part | None]
     """All that `load` reads."""
+    shapes: Sequence[Shape] = ()
+    """What a backend must be able to run, besides the branches and the matrices."""
     activations: int
     """How many numbers a token has alive inside the body."""
 

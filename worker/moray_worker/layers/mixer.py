@@ -13,6 +13,7 @@ from moray_worker.checkpoint.cuts import Cut
 from moray_worker.checkpoint.joins import Join
 from moray_worker.describe import spec as specs
 from moray_worker.layers.attention import AttentionShard
+from moray_worker.layers.delta_net import DeltaNetShard
 from moray_worker.layers.kind import BodyShard, BranchShard, Cost, Target, product_costs
 from moray_worker.layers.mamba import MambaShard
 from moray_worker.layers.sharding import ROW_ALIGNMENT, Share
@@ -20,6 +21,7 @@ from moray_worker.layers.sharding import ROW_ALIGNMENT, Share
 _BRANCHES: dict[type, Callable[[Any, Share], BranchShard]] = {
     specs.AttentionSpec: AttentionShard,
     specs.MambaSpec: MambaShard,
+    specs.DeltaNetSpec: DeltaNetShard,
 }
 
 
@@ -31,13 +33,13 @@ class MixerShard(BodyShard):
         self.name = " + ".join(branch.name for branch in self.branches)
         cuts = [cut for branch in self.branches for cut in branch.inputs]
         self.inputs = [Join("rows", tuple(run)) for _, run in groupby(cuts, lambda cut: cut.storage)]
-        rows = sum(len(cut.rows) for cut in cuts)
+        rows = sum(cut.height for cut in cuts)
         self.inputs[-1] = replace(self.inputs[-1], padding=-rows % ROW_ALIGNMENT)
         outputs = tuple(branch.output for branch in self.branches)
         joinable = len({cut.storage for cut in outputs}) == 1 and not outputs[0].storage.has_row_scales
         self.outputs: Sequence[Cut | Join] = [Join("columns", outputs)] if joinable else outputs
         self.parts = [*self.inputs, *self.outputs, *(part for each in self.branches for part in each.parts)]
-        self.activations = 2 * rows + sum(len(cut.columns) for cut in outputs)
+        self.activations = 2 * rows + sum(cut.depth for cut in outputs)
 
     def load(self, target: Target) -> "Mixer":
         return Mixer(self, target)
@@ -49,8 +51,8 @@ class Mixer:
         self._inputs = [target.reader.matrix(plan) for plan in shard.inputs]
         self._outputs = [target.reader.matrix(plan) for plan in shard.outputs]
         self._branches = [branch.load(target) for branch in shard.branches]
-        self._widths = [sum(len(cut.rows) for cut in branch.inputs) for branch in shard.branches]
-        self._output_widths = [len(branch.output.columns) for branch in shard.branches]
+        self._widths = [sum(cut.height for cut in branch.inputs) for branch in shard.branches]
+        self._output_widths = [branch.output.depth for branch in shard.branches]
 
     def forward(self, x: Tensor, caches: Sequence[Cache], batch: Batch) -> Tensor:
         projected, inputs = _side_by_side(x, [matrix.rows for matrix in self._inputs])

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moray_kernels import Batch, Cache, CacheShape, KernelOptions, Operations
+from moray_kernels import Batch, Cache, CacheShape, KernelOptions, NormShape, Operations, ProductShape, Shape
 from moray_worker.checkpoint.reader import Part, held_bytes, reads_of
 from moray_worker.checkpoint.source import Read
 from moray_worker.checkpoint.table import table_bytes
 from moray_worker.describe.spec import ModelSpec
-from moray_worker.layers.block import Block, BlockShard, NormShard
+from moray_worker.layers.block import Block, BlockShard
 from moray_worker.layers.caches import allocate_stacked
 from moray_worker.layers.kind import Cost
+from moray_worker.layers.norm import NormShard
 from moray_worker.layers.sharding import Share
 from moray_worker.layers.vocabulary import Vocabulary, VocabularyShard
 
@@ -25,13 +26,20 @@ class ModelShard:
         self.spec = spec = share.model
         self.blocks = [BlockShard(each, replace(share, block=i)) for i, each in enumerate(spec.blocks)]
         self.vocabulary = VocabularyShard(share)
-        self.final_norm = NormShard(spec.final_norm, spec, spec.final_norm_multiplier)
+        self.final_norm = NormShard(spec.final_norm, spec, spec.hidden_size, spec.final_norm_multiplier)
 
     def reads(self) -> list[Read]:
         return [read for part in (self.vocabulary.embedding, *self._parts()) for read in reads_of(part)]
 
     def cache_shapes(self) -> list[CacheShape]:
         return [branch.shape for block in self.blocks for branch in block.body.branches]
+
+    def shapes(self) -> list[Shape]:
+        """All that a backend must be able to run."""
+        matrices = (part.result_shape for part in self._parts() if not isinstance(part, Read))
+        products = (ProductShape(rows, depth) for _, rows, depth in matrices)
+        others = (shape for block in self.blocks for shape in block.body.shapes)
+        return [*self.cache_shapes(), *others, NormShape(self.spec.hidden_size), *products]
 
     def weight_bytes(self, dtype: torch.dtype, *, on_gpu: bool = True) -> int:
         """What this rank will hold, with plain matrices in `dtype`."""

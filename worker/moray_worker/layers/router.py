@@ -12,12 +12,14 @@ from moray_worker.layers.sharding import SMALL
 class RouterShard:
     def __init__(self, spec: RouterSpec, hidden: int) -> None:
         self.spec, dtype = spec, torch.float32 if spec.float32 else torch.bfloat16
-        self.weight = Read(spec.linear.weight, (spec.experts, hidden), dtype, (), Normal(0, hidden**-0.5))
+        matrices = (spec.linear.weight, spec.experts), (spec.shared_gate, 1)
+        dummy = Normal(0, hidden**-0.5)
+        self.weights = [Read(name, (rows, hidden), dtype, (), dummy) for name, rows in matrices if name]
         self.bias, self.selection_bias = (
             Read(name, (spec.experts,), dtype, (), SMALL) if name else None
             for name in (spec.linear.bias, spec.selection_bias)
         )
-        self.parts = [self.weight, self.bias, self.selection_bias]
+        self.parts = [*self.weights, self.bias, self.selection_bias]
 
     def load(self, target: Target, shared: int) -> tuple[Matrix, Routing]:
         """Every token also takes `shared` more experts."""
@@ -29,6 +31,7 @@ class RouterShard:
             normalize=spec.normalize,
             scale=spec.scale,
             shared=shared,
+            gated_shared=spec.shared_gate is not None,
             uniform=target.uniform_routing,
         )
-        return target.reader.router(self.weight, self.bias), routing
+        return target.reader.router(self.weights, self.bias), routing

@@ -4,7 +4,7 @@ A block's first product is divided by rows and its last by columns, so one all-r
 rank 0 has the last product's bias. Norms and routers are replicated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +18,8 @@ ROW_ALIGNMENT = 8
 # What dummy weights and biases look like.
 NEAR_ONE, SMALL = Normal(1, 0.1), Normal(0, 0.02)
 
+Runs = range | list[range]
+
 
 @dataclass(frozen=True)
 class Share:
@@ -30,15 +32,21 @@ class Share:
     size: int
     block: int = 0
     """The index of the block that is being divided."""
+    latent_width: int | None = None
 
-    def by_rows(self, linear: Linear, total: int, rows: range, experts: int | None = None) -> Cut:
-        hidden = self.model.hidden_size
-        return Cut(linear, self.encoding_of(linear, experts), (total, hidden), rows, range(hidden), experts)
+    @property
+    def width(self) -> int:
+        """Of what the first product reads and the last one writes."""
+        return self.latent_width or self.model.hidden_size
 
-    def by_columns(self, linear: Linear, total: int, columns: range, experts: int | None = None) -> Cut:
-        hidden, encoding = self.model.hidden_size, self.encoding_of(linear, experts)
-        counted_once = linear if self.rank == 0 else replace(linear, bias=None)
-        return Cut(counted_once, encoding, (hidden, total), range(hidden), columns, experts)
+    def by_rows(self, linear: Linear, total: int, rows: Runs, experts: int | None = None) -> Cut:
+        encoding, (read, kept) = self.encoding_of(linear, experts), _covering(rows)
+        return Cut(linear, encoding, (total, self.width), read, range(self.width), experts, kept_rows=kept)
+
+    def by_columns(self, linear: Linear, total: int, columns: Runs, experts: int | None = None) -> Cut:
+        encoding, (read, kept) = self.encoding_of(linear, experts), _covering(columns)
+        linear = linear if self.rank == 0 else replace(linear, bias=None)
+        return Cut(linear, encoding, (self.width, total), range(self.width), read, experts, kept_columns=kept)
 
     def heads(self, heads: int, groups: int, kind: str) -> tuple[range, range]:
         if self.size > heads:
@@ -47,6 +55,23 @@ class Share:
                 "lower --tensor-parallel-size"
             )
         return split_heads(heads, groups, self.rank, self.size)
+
+
+def _covering(wanted: Runs) -> tuple[range, tuple[range, ...]]:
+    """The one range to read, and the runs to keep of it, unless that is all."""
+    if isinstance(wanted, range):
+        return wanted, ()
+    read = range(min(run.start for run in wanted), max(run.stop for run in wanted))
+    return read, tuple(wanted) if len(wanted) > 1 else ()
+
+
+def runs(starts: Iterable[int], length: int) -> list[range]:
+    """`length` elements from each start, with neighbours merged."""
+    merged: list[range] = []
+    for start in starts:
+        first = merged.pop().start if merged and merged[-1].stop == start else start
+        merged.append(range(first, start + length))
+    return merged
 
 
 def slice_of(name: str, shape: tuple[int, ...], part: range, dummy: Normal) -> Read:

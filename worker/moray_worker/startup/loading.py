@@ -56,7 +56,7 @@ def open_weights(
     elif checkpoint.gguf:
         source = GgufSource(checkpoint.gguf, checkpoint.config)
     else:
-        source = SafetensorsSource(weight_files(checkpoint.folder))
+        source = SafetensorsSource(weight_files(checkpoint.folder), checkpoint.spec.spellings)
     if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
         # A head that is stored all the same may have been trained apart from the embedding.
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
@@ -83,7 +83,7 @@ def load_model(
     source, shards = open_weights(checkpoint, group.size, operations.options, dummy=dummy)
     shard = shards[group.rank]
     spec = shard.spec
-    operations.start(shard.cache_shapes(), progress=lambda phase: progress(phase, None))
+    operations.start(shard.shapes(), progress=lambda phase: progress(phase, None))
     if uniform and not dummy and group.rank == 0 and any(isinstance(b.body, MoeSpec) for b in spec.blocks):
         _log.warning("--routing uniform picks experts at random, so the output is nonsense")
 

@@ -71,7 +71,7 @@ class Comparison:
         self, checkpoint: Checkpoint, fast: Operations, token_ids: list[int], *, dummy: bool
     ) -> None:
         source, [self._shard] = open_weights(checkpoint, 1, fast.options, dummy=dummy)
-        fast.start(self._shard.cache_shapes())
+        fast.start(self._shard.shapes())
         self._fast = Target(Reader(source, fast), Group())
         self._reference = Target(Reader(source, _Reference(fast)), Group())
         self._dtype, self._spec = fast.options.dtype, self._shard.spec

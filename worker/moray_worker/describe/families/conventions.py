@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from moray_worker.describe.config import Config
 from moray_worker.describe.spec import (
@@ -76,9 +77,10 @@ def attention(
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.refusal("num_key_value_heads", f"must divide the {heads} attention heads")
-    head_size = config.count("head_dim", config.count("hidden_size") // heads)
-    if rope and head_size % 2:
-        raise config.refusal("head_dim", "must be even")
+    older_spelling = config.count("attention_head_dim", config.count("hidden_size") // heads or 1)
+    head_size = config.count("head_dim", older_spelling)
+    if rope and head_size * rope.fraction % 2:
+        raise config.refusal("head_dim", "must leave RoPE an even number of values")
     return AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
@@ -105,7 +107,9 @@ def mamba(
     input_multiplier: float = 1.0,
     output_multiplier: float = 1.0,
 ) -> MambaSpec:
-    config.expect(mamba_d_conv=4, conv_kernel=4, mamba_proj_bias=False, time_step_limit=[0, math.inf])
+    config.expect(mamba_d_conv=4, conv_kernel=4, mamba_proj_bias=False)
+    if config.get("time_step_limit") != [0, 1e308]:  # For parsers that refuse Infinity.
+        config.expect(time_step_limit=[0, math.inf])
     heads, groups = config.count(heads_field), config.count(groups_field)
     if heads % groups:
         raise config.refusal(groups_field, f"must divide the {heads} Mamba heads")
@@ -126,12 +130,17 @@ def mamba(
 
 
 def gated_mlp(
-    config: Config, module: str, *, gate_multiplier: float = 1.0, output_multiplier: float = 1.0
+    config: Config,
+    module: str,
+    width_field: str = "intermediate_size",
+    *,
+    gate_multiplier: float = 1.0,
+    output_multiplier: float = 1.0,
 ) -> MlpSpec:
     config.expect(hidden_act="silu")
     bias = config.flag("mlp_bias", False)
     return MlpSpec(
-        width=config.count("intermediate_size"),
+        width=config.count(width_field),
         activation=ActivationSpec("silu_gated"),
         gate=Linear.of(f"{module}.gate_proj", bias=bias, multiplier=gate_multiplier),
         up=Linear.of(f"{module}.up_proj", bias=bias),
@@ -139,14 +148,24 @@ def gated_mlp(
     )
 
 
-def rope(config: Config) -> RopeSpec:
-    """Read `rope_theta` with `rope_scaling`, or their newer spelling, `rope_parameters`."""
+def rope(config: Config, *, fraction: float | None = None) -> RopeSpec:
+    """Read `rope_theta` with `rope_scaling`, or their newer spelling, `rope_parameters`.
+
+    `fraction` is the default `partial_rotary_factor` of a family that has one.
+    """
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    base = config.section("rope_parameters").get("rope_theta", config.get("rope_theta"))
-    if section.number("rope_theta", base) <= 1:
+    outer = {**config.fields, **config.section("rope_parameters").fields}
+    shared = {name: outer.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    section = replace(section, fields=shared | dict(section.fields))
+    if section.number("rope_theta") <= 1:
         raise section.refusal("rope_theta", "must be above 1")
-    config.expect(partial_rotary_factor=1, rope_interleaved=False)
-    section.expect(partial_rotary_factor=1, mscale=None, mscale_all_dim=None)
+    config.expect(rope_interleaved=False)
+    section.expect(mscale=None, mscale_all_dim=None)
+    if fraction is None:
+        section.expect(partial_rotary_factor=1)
+    fraction = section.number("partial_rotary_factor", fraction or 1)
+    if fraction > 1:
+        raise section.refusal("partial_rotary_factor", "must be at most 1")
     kind_field = "type" if section.get("rope_type") is None and section.get("type") else "rope_type"
     unscaled = "default" if section.get("factor") is None else None
     kind = section.choice(kind_field, ("default", "linear", "divisors", "yarn", "llama3"), unscaled)
@@ -154,10 +173,11 @@ def rope(config: Config) -> RopeSpec:
     if kind == "linear":
         scaling = DividedFrequencies((section.number("factor"),))
     elif kind == "divisors":  # From GGUF.
-        scaling = DividedFrequencies(tuple(section.numbers("divisors", config.count("head_dim") // 2)))
+        pairs = int(config.count("head_dim") * fraction) // 2
+        scaling = DividedFrequencies(tuple(section.numbers("divisors", pairs)))
     elif kind != "default":
         scaling = _yarn(section) if kind == "yarn" else _llama3(section)
-    return RopeSpec(section.number("rope_theta", base), scaling)
+    return RopeSpec(section.number("rope_theta"), scaling, fraction)
 
 
 def _yarn(section: Config) -> YarnScaling:

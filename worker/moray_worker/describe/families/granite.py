@@ -13,20 +13,27 @@ from moray_worker.describe.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    Spellings,
 )
 
 # The published names of the kinds of layer, and those that transformers writes.
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")
+_RENAMES = (
+    (r"experts\.gate_up_proj$", "input_linear.weight"),
+    (r"experts\.down_proj$", "output_linear.weight"),
+    (r"router\.weight$", "router.layer.weight"),
+)
 
 
 def describe(config: Config) -> ModelSpec:
     config.expect(hidden_act="silu", normalization_function="rmsnorm")
-    return conventions.model(
+    spec = conventions.model(
         config,
         _blocks(config),
         embedding_multiplier=config.number("embedding_multiplier"),
         logit_multiplier=1 / config.number("logits_scaling"),
     )
+    return replace(spec, spellings=Spellings(_RENAMES))
 
 
 def _blocks(config: Config) -> Iterator[BlockSpec]:

@@ -9,28 +9,32 @@ from moray_worker.describe.spec import (
     EXPERT,
     ActivationSpec,
     BlockSpec,
+    LatentSpec,
     Linear,
     MixerSpec,
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    Spellings,
 )
 
 
 def describe(config: Config) -> ModelSpec:
-    config.expect(mamba_hidden_act="silu", mlp_hidden_act="relu2", num_nextn_predict_layers=0)
+    config.expect(mamba_hidden_act="silu", mlp_hidden_act="relu2")
     field = "layers_block_type" if config.get("layers_block_type") else "hybrid_override_pattern"
     blocks = []
     for index, kind in enumerate(conventions.layer_kinds(config, field, _BODIES)):
         layer = f"backbone.layers.{index}"
         blocks.append(BlockSpec(f"{layer}.norm.weight", _BODIES[kind](config, f"{layer}.mixer")))
-    return conventions.model(
+    spec = conventions.model(
         config,
         blocks,
         embedding="backbone.embeddings",
         final_norm="backbone.norm_f",
         epsilon_field="layer_norm_epsilon",
     )
+    spellings = Spellings(((r"^model\.", "backbone."),), unread=("mtp.",), may_stack_experts=True)
+    return replace(spec, spellings=spellings)
 
 
 def _mamba(config: Config, module: str) -> MixerSpec:
@@ -63,7 +67,7 @@ def _mlp(config: Config, module: str, width_field: str = "intermediate_size") ->
 
 
 def _moe(config: Config, module: str) -> MoeSpec:
-    config.expect(n_group=1, topk_group=1, n_shared_experts=1, moe_latent_size=None)
+    config.expect(n_group=1, topk_group=1, n_shared_experts=1)
     router = replace(
         conventions.router(config, f"{module}.gate", "n_routed_experts"),
         float32=True,
@@ -74,7 +78,11 @@ def _moe(config: Config, module: str) -> MoeSpec:
     )
     expert = _mlp(config, f"{module}.experts.{EXPERT}", "moe_intermediate_size")
     shared = _mlp(config, f"{module}.shared_experts", "moe_shared_expert_intermediate_size")
-    return MoeSpec(router, expert, shared)
+    if config.get("moe_latent_size") is None:
+        return MoeSpec(router, expert, shared)
+    config.expect(mlp_bias=False)
+    into, back = (Linear.of(f"{module}.{name}_latent_proj") for name in ("fc1", "fc2"))
+    return MoeSpec(router, expert, shared, LatentSpec(config.count("moe_latent_size"), into, back))
 
 
 # The published pattern's letters, and the names that transformers has written for them.

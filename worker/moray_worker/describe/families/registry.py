@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.config import Config
-from moray_worker.describe.families import falcon_h1, gpt_oss, granite, llama, nemotron_h
+from moray_worker.describe.families import falcon_h1, gpt_oss, granite, llama, nemotron_h, qwen
 from moray_worker.describe.spec import ModelSpec
 
 _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
@@ -13,13 +13,21 @@ _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "granitemoehybrid": ("GraniteMoeHybridForCausalLM", granite.describe),
     "llama": ("LlamaForCausalLM", llama.describe),
     "nemotron_h": ("NemotronHForCausalLM", nemotron_h.describe),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", qwen.describe),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", qwen.describe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen.describe),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen.describe),
+    "qwen3_next": ("Qwen3NextForCausalLM", qwen.describe),
 }
 
 
 def describe(config: Config) -> ModelSpec:
     model_type, claimed = config.get("model_type"), config.get("architectures")
-    for known_type, (architecture, describe_family) in _FAMILIES.items():
-        if model_type == known_type and claimed in (None, [architecture]):
+    if isinstance(model_type, str) and model_type in _FAMILIES:
+        # Another head, such as a classifier's, is refused. A text model may keep its whole model's name.
+        architecture, describe_family = _FAMILIES[model_type]
+        stem = architecture.partition("For")[0]
+        if claimed in (None, [f"{stem}ForCausalLM"], [f"{stem}ForConditionalGeneration"]):
             return describe_family(config)
     supported = ", ".join(f"{architecture} ({name})" for name, (architecture, _) in _FAMILIES.items())
     raise StartupError(
