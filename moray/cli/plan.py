@@ -53,7 +53,7 @@ async def run(arguments: argparse.Namespace) -> None:
         last = next(
             (entry for entry in reversed(report["plans"]) if "sequences" in entry), report["plans"][0]
         )
-        raise StartupError(f"{report['model']} does not fit: {last['refusal']}")
+        raise StartupError(f"{report['model']} cannot be served: {last['refusal']}")
 
 
 def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, Any]:
@@ -61,6 +61,7 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
 
     from moray_kernels import KernelError
     from moray_worker.describe.metadata import open_checkpoint
+    from moray_worker.startup.loading import check_ranks
     from moray_worker.startup.sizing import plan_memory
     from moray_worker.startup.start import kernel_options
 
@@ -71,6 +72,7 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
         options = kernel_options(settings, checkpoint, torch.device("cuda" if card_bytes else "cpu"))
     except KernelError as error:
         raise StartupError(str(error)) from None
+    has_files = settings.load_format != "dummy" and checkpoint.has_weight_files()
     longest = settings.max_model_len or checkpoint.max_positions
     lengths = [*(length for length in _LENGTHS if length < longest), longest]
     sizes = [size for size in _SIZES if size <= most_ranks]
@@ -83,8 +85,9 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
         try:
             plan = plan_memory(checkpoint, settings, options, size, card_bytes)
             entries[-1] |= _figures(plan, lengths)
+            check_ranks(checkpoint, size, options, on_gpu=bool(card_bytes), files=has_files)
             entries[-1]["flags"] = _flags(plan)
-        except StartupError as error:
+        except (StartupError, KernelError) as error:
             entries[-1]["refusal"] = str(error)
     fitting = [entry for entry in entries if "flags" in entry]
     useful = [entry for entry in fitting if entry["flags"]["max_model_len"] >= min(longest, _USEFUL_LENGTH)]

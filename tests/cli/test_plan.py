@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import shlex
 
 import pytest
@@ -13,7 +14,8 @@ from moray_worker.contract.errors import StartupError
 from moray_worker.startup import memory
 from moray_worker.startup.start import start_engine
 from tests.cli.running import run_moray
-from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint
+from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint, write_tensors
+from tests.support.fp4 import read_tensors
 from tests.support.gguf_files import q4_k_m, write_gguf, write_source
 
 GIB = 2**30
@@ -69,7 +71,9 @@ def test_what_cannot_fit_or_be_divided_says_why():
     assert "12 attention heads" in plan.format_report(report_of(FALCON, 80 * GIB, tensor_parallel_size=16))
     result = run_moray("plan", REAL_CONFIGS / "gpt-oss-120b", "--gpu-memory", "8GB", status=1)
     assert (
-        "weights, GiB" in result.stdout and result.stderr.count("\n") == 1 and "does not fit" in result.stderr
+        "weights, GiB" in result.stdout
+        and result.stderr.count("\n") == 1
+        and "more than is usable" in result.stderr
     )
 
 
@@ -104,6 +108,31 @@ def test_a_refusal_at_start_quotes_the_plan_before_loading(monkeypatch, gib, cau
     quote = f"`moray plan` .* {gib}.00 GiB usable, {entry['weight_bytes'] / GIB:.2f} GiB of weights"
     with pytest.raises(StartupError, match=f"{cause}.*{quote}"):
         start_engine(settings.for_engine())
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "flags", "cause"),
+    [
+        ("llama", {"head_dim": 96}, {}, "attention heads of .*, not 96"),
+        ("llama", {"intermediate_size": 21}, {}, "multiple of 8"),
+        ("llama", {"hidden_size": 20}, {}, "hidden size"),
+        ("llama", {}, {"dtype": "float32"}, "bfloat16"),
+        ("falcon-h1", {"mamba_d_state": 16}, {}, "state size"),
+        ("granite", {"num_local_experts": 40, "num_experts_per_tok": 31}, {}, "at most 32 experts, not 33"),
+    ],
+)
+def test_what_the_kernels_cannot_run_is_refused_only_for_a_card(tmp_path, name, overrides, flags, cause):
+    model = write_checkpoint(tmp_path, name, **overrides)
+    report = report_of(model, 80 * GIB, **flags)
+    assert report["command"] is None and re.search(cause, report["plans"][0]["refusal"])
+    assert report_of(model, None, device="cpu", **flags)["command"]
+
+
+def test_weight_files_that_are_here_are_checked(tmp_path):
+    model = write_checkpoint(tmp_path, "llama")
+    write_tensors(model, read_tensors(model) | {"surprise": torch.ones(1)})
+    assert "unknown tensor surprise" in report_of(model, 80 * GIB)["plans"][0]["refusal"]
+    assert report_of(model, 80 * GIB, load_format="dummy")["command"]
 
 
 def test_memory_sizes():

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from moray_kernels.caches import AttentionShape, DeltaNetShape, MambaShape
 from moray_kernels.cuda.attention import check_shape
 from moray_kernels.cuda.mamba import updates_for
@@ -12,7 +14,16 @@ _WIDEST_NORM = 16384  # as in norms.cu
 _MOST_ROUTED, _MOST_A_TOKEN = 256, 32  # as in routing.cu
 
 
+def check_options(options: KernelOptions) -> None:
+    if options.dtype != torch.bfloat16:
+        name = str(options.dtype).removeprefix("torch.")
+        raise KernelError(
+            f"the GPU kernels compute in bfloat16, not {name}; use --dtype bfloat16 or --device cpu"
+        )
+
+
 def check_limits(shapes: Iterable[Shape], options: KernelOptions, has_copy_engine: bool) -> None:
+    check_options(options)
     for shape in dict.fromkeys(shapes):
         if isinstance(shape, AttentionShape):
             check_shape(shape)

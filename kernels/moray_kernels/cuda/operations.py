@@ -12,7 +12,7 @@ from moray_kernels.candidates import check_shard
 from moray_kernels.cuda import packing
 from moray_kernels.cuda.attention import AttentionKernels
 from moray_kernels.cuda.card import Card
-from moray_kernels.cuda.limits import check_limits
+from moray_kernels.cuda.limits import check_limits, check_options
 from moray_kernels.cuda.mamba import MambaKernels
 from moray_kernels.cuda.products import Products
 from moray_kernels.cuda.tuning import Tuner, tuned_sizes
@@ -27,11 +27,7 @@ class CudaOperations(Operations):
     """Launches on the current stream, which must be on `device`. Use one stream at a time."""
 
     def __init__(self, options: KernelOptions, device: torch.device) -> None:
-        if options.dtype != torch.bfloat16:
-            name = str(options.dtype).removeprefix("torch.")
-            raise KernelError(
-                f"the GPU kernels compute in bfloat16, not {name}; use --dtype bfloat16 or --device cpu"
-            )
+        check_options(options)
         super().__init__(options, device)
         self.card = Card(device, options.portable)
         self.attention_kernels = AttentionKernels(self.card)

@@ -76,6 +76,7 @@ def test_another_type_is_refused_by_name(tmp_path, source):
     [
         (lambda w, t: w.add_float32("falcon-h1.mlp_gate_multiplier", 0.3), ["early fork"]),
         (lambda w, t: w.add_string("general.architecture", "gemma3"), ["general.architecture", "gemma3"]),
+        (lambda w, t: w.add_vocab_size(2**31 - 1), ["vocab_size"]),
         (lambda w, t: w.add_expert_count(8), ["expert_count"]),
         (lambda w, t: w.add_rope_dimension_count(32), ["rope.dimension_count"]),
         (lambda w, t: w.add_string("falcon-h1.rope.scaling.type", "longrope"), ["longrope"]),

@@ -82,6 +82,7 @@ def test_a_config_that_is_not_understood_is_refused(tmp_path, name, fields, mess
 def test_any_value_in_any_field_is_accepted_or_refused_in_one_line(tmp_path, name):
     folder = write_checkpoint(tmp_path, name)
     config = json.loads((folder / "config.json").read_text())
+    config = config.pop("text_config", {}) | config
     values = [None, True, -1, 0, 1, 3, 0.5, 1e300, float("nan"), 10**400, "", "a\nb", [], [[]], {}, {"a": 1}]
     choose, refusals = random.Random(0), 0
     for field in config:

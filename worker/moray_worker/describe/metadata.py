@@ -43,6 +43,12 @@ class Checkpoint:
         """Of a model that is not GGUF."""
         return Path(self.location)
 
+    def has_weight_files(self) -> bool:
+        """Whether they are all on this machine."""
+        if self.gguf:
+            return Path(self.location).is_file()
+        return all((self.folder / name).is_file() for name in _weight_file_names(self.folder))
+
     def tokenizer_definition(self) -> str | None:
         """The text of a tokenizer.json, if the model has a tokenizer."""
         if self.gguf:

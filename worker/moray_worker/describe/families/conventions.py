@@ -22,6 +22,7 @@ from moray_worker.describe.spec import (
 
 _MAX_LAYERS = 4096
 _MAX_EXPERTS = 4096
+_MAX_TOKENS = 2**21
 
 
 def model(
@@ -35,7 +36,7 @@ def model(
     logit_multiplier: float = 1.0,
 ) -> ModelSpec:
     return ModelSpec(
-        vocab_size=config.count("vocab_size"),
+        vocab_size=config.count("vocab_size", maximum=_MAX_TOKENS),
         hidden_size=config.count("hidden_size"),
         norm_epsilon=config.number(epsilon_field),
         embedding=Linear.of(embedding, multiplier=embedding_multiplier),
