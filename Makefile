@@ -63,4 +63,5 @@ ifeq ($(HAS_GPU),)
 else
 	$(BIN)/python -m pip install --quiet --editable '.[cuda,dev]'
 endif
+	$(BIN)/python -m pip install --quiet --no-deps trl==1.20.0  # The tests read its chat templates.
 	touch $@

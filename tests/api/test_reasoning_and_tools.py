@@ -120,7 +120,7 @@ def test_responses_carry_a_call_and_its_result(harmony):
         assert stream.get_final_response().output_text == "Rain."
     assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == "Rain."
     assert [each.sequence_number for each in events] == list(range(len(events)))
-    assert "Hm é.<|end|><|start|>assistant to=functions.weather" in harmony.last_prompt()
+    assert f"{THOUGHT}<|channel|>commentary to=functions.weather" in harmony.last_prompt()
     assert harmony.last_prompt().endswith("rain<|end|><|start|>assistant")
 
 

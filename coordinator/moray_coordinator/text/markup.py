@@ -19,6 +19,11 @@ def own(token: str) -> str:
     return _OWN + token
 
 
+def disguised(text: str) -> str:
+    """A template that searches for this text will not find it."""
+    return text[:1] + _TEXT + text[1:]
+
+
 def unmarked(text: str) -> str:
     return text.replace(_OWN, "").replace(_TEXT, "")
 
@@ -60,7 +65,7 @@ class Markup:
     def encode(self, text: str) -> list[int]:
         runs: list[tuple[list[str], str]] = []  # Text, and the special token that follows it.
         plain: list[str] = []
-        spells_tokens = False
+        spells_tokens = _TEXT in text
         for piece, special in self._tokenizer.split_at_special_tokens(text):
             if special and self._is_token(piece.strip(), plain[-1] if plain else ""):
                 runs.append((plain, piece))

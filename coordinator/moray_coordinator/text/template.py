@@ -22,7 +22,8 @@ MAX_RENDER_SECONDS = 1.5  # Of CPU. The longest conversation allowed takes a fra
 
 # Training code marks the assistant's text with this tag. It renders as its body.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_CLOSING_TAG = re.compile(r"</(\w{2,})>")
+# Not those of tools, which Moray writes for a template that does not.
+_CLOSING_TAG = re.compile(r"</((?!tool)\w{2,})>", re.IGNORECASE)
 
 _LONGEST_HEADER_TOKENS = 16
 _QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}

@@ -1,4 +1,4 @@
-"""gpt-oss's prompts, as OpenAI's Harmony library renders them. The checkpoint's template only comes close.
+"""gpt-oss's prompts, as the Harmony library renders them. The checkpoint's template only comes close.
 
 The library is the tests' oracle, and cannot serve: it takes quadratic time over one long word, and a
 megabyte of spaces makes it panic.
@@ -10,7 +10,7 @@ from datetime import date
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.prompts import history
 from moray_coordinator.chat.prompts.harmony_tools import describe_tools
-from moray_coordinator.chat.reading.harmony import CALL, CHANNEL, END, MESSAGE, START
+from moray_coordinator.chat.reading.harmony import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, START
 from moray_coordinator.chat.tools import FUNCTIONS
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.markup import Markup, own
@@ -61,7 +61,7 @@ def _turns(messages: list[Message]) -> Iterator[str]:
             yield _message(f"user:{message['name']}" if "name" in message else "user", content)
         elif role == "tool":
             name = names.get(message.get("tool_call_id")) or message.get("name") or names.get(None, "unknown")
-            yield _message(f"{FUNCTIONS}{name} to=assistant", content, "commentary")
+            yield _message(FUNCTIONS + name, content, "commentary to=assistant")
         elif role != "assistant":
             yield _message("developer", f"# Instructions\n\n{content}")
         else:
@@ -71,8 +71,8 @@ def _turns(messages: list[Message]) -> Iterator[str]:
                 yield _message("assistant", content, "final" if _is_answer(message) else "commentary")
             for call in message.get("tool_calls", ()):
                 name = names[call["id"]] = names[None] = call["function"]["name"]
-                author = f"assistant to={FUNCTIONS}{name}"
-                yield _message(author, call["written_arguments"], "commentary json", CALL)
+                channel = f"commentary to={FUNCTIONS}{name} {own(CONSTRAIN)}json"
+                yield _message("assistant", call["written_arguments"], channel, CALL)
 
 
 def _is_answer(message: Message) -> bool:

@@ -1,8 +1,9 @@
 """Tools as the TypeScript declarations that gpt-oss was trained on, with every oddity of Harmony's layout."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
+
+from pydantic_core import to_json
 
 from moray_coordinator.chat.tools import Tool
 from moray_coordinator.text.template import join_prompt
@@ -95,7 +96,7 @@ def _default(schema: Any, bare_enums: bool) -> str | None:
         return f'default: "{value}"'
     if isinstance(value, str) and bare_enums:
         return f"default: {value}"
-    return f"default: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+    return f"default: {to_json(value).decode()}"  # Rust's spelling of numbers, like Harmony's.
 
 
 def _comment(text: str | None, indent: str) -> str:

@@ -1,6 +1,7 @@
 """Prompts that a chat template writes. What it would drop is first put in a shape that it keeps."""
 
 import json
+import re
 import secrets
 from typing import Any
 
@@ -10,13 +11,14 @@ from moray_coordinator.chat.prompts import history
 from moray_coordinator.chat.prompts.habits import NO_THINK, learn_habits
 from moray_coordinator.chat.tools import Tool
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.text.markup import own
+from moray_coordinator.text.markup import disguised, own
 from moray_coordinator.text.template import ChatTemplate
 
 _CUT = secrets.token_hex(16)  # Marks where a message that is to be continued ends.
 
 # Nemotron's templates have a switch for less reasoning, and no `reasoning_effort`.
 _EFFORT_SWITCHES = {"low_effort": ("minimal", "low"), "medium_effort": ("minimal", "low", "medium")}
+_FALSE_SWITCH = re.compile(r"/(?:no_)?think(?=[\w/>]|[.-]\w)")
 
 
 class TemplatedPrompts:
@@ -29,8 +31,10 @@ class TemplatedPrompts:
     def render(self, conversation: Conversation) -> str:
         variables = self._variables(conversation)
         messages = self._with_instructions(self._with_calls(conversation))
-        if self._habits.obeys_no_think and variables.get("enable_thinking") is False:
-            messages = _with_no_think(messages)
+        if self._habits.obeys_no_think:
+            messages = list(map(_without_false_switches, messages))
+            if variables.get("enable_thinking") is False:
+                messages = _with_no_think(messages)
         if not conversation.continue_final_message:
             return self._template.render(messages, variables)
         *earlier, last = messages
@@ -135,6 +139,13 @@ def _result_as_text(message: Message) -> Message:
 
 def _instructions_as(role: str, messages: list[Message]) -> list[Message]:
     return [each | {"role": role} if each["role"] in history.INSTRUCTION_ROLES else each for each in messages]
+
+
+def _without_false_switches(message: Message) -> Message:
+    """The template would cut its switch out of a path such as src/thinking.py."""
+    if message["role"] not in ("user", "system"):
+        return message
+    return message | {"content": _FALSE_SWITCH.sub(lambda found: disguised(found[0]), message["content"])}
 
 
 def _with_no_think(messages: list[Message]) -> list[Message]:
