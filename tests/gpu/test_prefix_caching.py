@@ -5,7 +5,7 @@ import torch
 
 from moray_worker.contract.request import Request, Sampling
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.cache_moves import Snapshots
+from moray_worker.execution.cache_moves import CacheMoves
 from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.worker.execution.driving import forced_logits, generate, random_prompt
@@ -28,7 +28,7 @@ def started(request, tmp_path_factory):
 
 @pytest.fixture
 def engine(started, monkeypatch):
-    move = Snapshots.move
+    move = CacheMoves.make
 
     def move_without_waiting(self, plan):
         torch.cuda.set_sync_debug_mode("error")
@@ -37,7 +37,7 @@ def engine(started, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Snapshots, "move", move_without_waiting)
+    monkeypatch.setattr(CacheMoves, "make", move_without_waiting)
     started.scheduler.cache.store.clear()
     return started
 
