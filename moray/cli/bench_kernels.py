@@ -5,7 +5,7 @@ from functools import partial
 
 from moray.bench.kernels import MODELS, OPS
 
-HELP = "Time the GPU kernels beside each installed peer and the card's floor."
+HELP = "Time the GPU kernels beside the card's floor."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

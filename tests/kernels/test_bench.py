@@ -5,20 +5,17 @@ import json
 import pytest
 import torch
 
-from moray.bench.kernels import MODELS, OPS, attention, dense, floors, moe, scan, shapes, ssu
-from moray.bench.kernels.cell import Cell
+from moray.bench.kernels import MODELS, OPS, floors, shapes
 from moray.bench.kernels.checks import MismatchError, check
-from moray.bench.kernels.peers import attempt
-from moray.bench.kernels.report import Report
-from moray.bench.kernels.rig import Rig
-from moray.bench.kernels.run import choose_parts, run, run_parts
-from moray.bench.kernels.targets import TARGETS, summarize
+from moray.bench.kernels.peers import Peers
+from moray.bench.kernels.run import run
 from moray.cli.main import build_parser
-from moray_kernels import MambaShape, ReferenceOperations, WeightFormat
+from moray_kernels import ReferenceOperations, WeightFormat
+from moray_kernels.cuda.profiling import Ceilings
 from moray_worker.contract.errors import StartupError
-from tests.kernels.inputs import CPU
+from tests.kernels.small_bench import small_bench
 
-H200 = floors.Ceilings(4.37e12, 782e12)
+H200 = Ceilings(4.37e12, 782e12)
 GPT_OSS_EXPERT, NEMOTRON_EXPERT = 3 * 2880 * 2880, 2 * 2688 * 1856
 
 
@@ -40,77 +37,7 @@ GPT_OSS_EXPERT, NEMOTRON_EXPERT = 3 * 2880 * 2880, 2 * 2688 * 1856
     ],
 )
 def test_floors_are_those_worked_out_for_an_h200(work, microseconds):
-    assert round(H200.floor_us(work)) == microseconds
-
-
-def cell(op, sizes, peers, **variants):
-    return Cell(
-        op=op, model="m", sizes=sizes, moray_us=10, floor_us=1, error=0, peers=peers, variants=variants
-    )
-
-
-def summaries(cells):
-    return {summary.target.name: summary for summary in summarize(cells)}
-
-
-@pytest.mark.parametrize(
-    ("peer_times", "verdict"),
-    [
-        ([12, 40] * 3, "met"),
-        ([12, 30] * 3, "missed"),  # though the arithmetic mean is over 2
-        ([40] * 5, "incomplete"),
-        ([40] * 5 + ["refused: no"], "incomplete"),
-        (["not installed"] * 6, "no peer"),
-    ],
-)
-def test_a_target_is_met_only_by_the_geometric_mean_of_all_its_cells(peer_times, verdict):
-    assert summaries(cell("scan", {}, {"peer": time}) for time in peer_times)["scan"].verdict == verdict
-
-
-def test_one_slow_cell_misses_a_target_that_the_mean_meets():
-    cells = [cell("moe", {}, {"marlin": 30, "humming": time}, portable=20) for time in [9] + [50] * 17]
-    experts, portable = summaries(cells).values()
-    assert (experts.verdict, min(experts.ratios)) == ("missed", 0.9)
-    assert experts.mean == pytest.approx((0.9 * 3**17) ** (1 / 18))
-    assert (portable.verdict, portable.ratios) == ("met", [1.5] * 18)
-
-
-def test_deferred_is_held_to_each_kind_of_peer_apart():
-    peers = {"flashinfer-simple": 30, "flashinfer-horizontal": 25, "checkpointing-8": 9}
-    found = summaries([cell("ssu-deferred", {"state": "float16", "batch": 512}, peers)] * 2)
-    assert found["deferred, float16, batch 512"].ratios == [2.5, 2.5]
-    assert found["deferred, batch 512, against checkpointing"].verdict == "missed"
-
-
-def test_targets_count_the_cells_of_a_whole_run():
-    updates = [{"state": s, "batch": n} for _ in shapes.MAMBA_SHAPES for s in ssu.STATES for n in ssu.BATCHES]
-    sizes = {
-        "moe": [{"tokens": n} for _ in moe.FORMATS for n in moe.TOKENS],
-        "dense": [{"tokens": n} for _ in dense.SHAPES["nemotron"] for n in dense.TOKENS],
-        "ssu": updates,
-        "ssu-deferred": updates,
-        "scan": [{} for _ in shapes.MAMBA_SHAPES for _ in scan.SIZES],
-        "attention": [{"kv": kv, "batch": n} for cases in attention.CASES.values() for kv, n, _ in cases],
-    }
-    for target in TARGETS:
-        assert sum(map(target.covers, sizes[target.op])) == target.cells, target.name
-
-
-@pytest.mark.parametrize(
-    ("error", "shown"),
-    [
-        (ModuleNotFoundError("no", name="humming"), "not installed"),
-        (ModuleNotFoundError("No module named 'einops'", name="einops"), "refused: No module named 'einops'"),
-        (RuntimeError("bad ratio\nand a trace"), "refused: bad ratio"),
-        (AssertionError(), "refused: AssertionError"),
-        (MismatchError("it differs"), "wrong: it differs"),
-    ],
-)
-def test_a_peer_that_fails_gives_its_reason_in_place_of_a_time(error, shown):
-    def measure():
-        raise error
-
-    assert attempt(measure) == shown
+    assert round(1e6 * H200.least_seconds(*work)) == microseconds
 
 
 @pytest.mark.parametrize("wrong", [1.2, torch.nan, torch.inf])
@@ -123,22 +50,7 @@ def test_one_wrong_element_is_a_mismatch(wrong):
 
 @pytest.fixture
 def bench(monkeypatch):
-    """Runs small Nemotron cases on a backend. Every graph takes 40 µs, and only cuBLAS is a peer."""
-    monkeypatch.setitem(dense.SHAPES, "nemotron", ((48, 64),))
-    monkeypatch.setitem(
-        shapes.MAMBA_SHAPES, "nemotron", MambaShape(heads=2, head_size=16, groups=1, state_size=16)
-    )
-    monkeypatch.setattr(dense, "TOKENS", (3,))
-    monkeypatch.setattr(ssu, "BATCHES", (5,))
-    monkeypatch.setattr(scan, "SIZES", ((2, 8),))
-    for module in (ssu, scan):
-        monkeypatch.setattr(module, "attempt", lambda *_: "not installed")
-
-    def run_on(backend, ops, as_json=True):
-        rig = Rig(CPU, floors.Ceilings(1e9, 1e12), lambda *_, **__: 40.0, backend)
-        run_parts(rig, choose_parts(ops, ["nemotron"]), Report("Some card", rig.ceilings, as_json))
-
-    return run_on
+    return small_bench(monkeypatch, Peers())
 
 
 def test_json_is_one_cell_a_line_and_nothing_else(bench, capsys):
@@ -155,16 +67,14 @@ def test_json_is_one_cell_a_line_and_nothing_else(bench, capsys):
         ("scan", "nemotron", "sequences=2 length=8", 40.0, None, 11.26),
     ]
     assert set(lines[1]["variants_us"]) == {"simple", "vertical", "horizontal", "auto"}
-    assert lines[-1]["peers_absent"] == {"vllm-triton": "not installed"}
-    assert "Some card" in prose and "no peer" in prose
+    assert "Some card" in prose
 
 
-def test_the_table_shows_absent_peers_and_then_the_targets(bench, capsys):
+def test_the_table_has_a_line_for_each_case(bench, capsys):
     bench(ReferenceOperations, ["dense", "scan"], as_json=False)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "dense nemotron matrix=48x64 tokens=3 2.0 2.0 1.7 1.00 cublas 2.0" in lines
-    assert "scan nemotron sequences=2 length=8 40.0 - 11.3 - vllm-triton not installed" in lines
-    assert "dense, up to 16 tokens 1 of 4 1.00 1.00 least 2.00 missed" in lines
+    assert "scan nemotron sequences=2 length=8 40.0 - 11.3 -" in lines
 
 
 class WrongLastRow(ReferenceOperations):

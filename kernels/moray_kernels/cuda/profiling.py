@@ -57,11 +57,21 @@ def _part_of(name: str) -> str:
     return next((part for part, words in _WORDS.items() if any(word in name for word in words)), "rest")
 
 
-def ceilings(device: torch.device) -> tuple[float, float]:
-    """Bytes read a second, and bfloat16 operations a second."""
+class Ceilings(NamedTuple):
+    bytes_a_second: float
+    flops_a_second: float
+
+    def least_seconds(self, moved_bytes: float, flops: float) -> float:
+        return max(moved_bytes / self.bytes_a_second, flops / self.flops_a_second)
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    """cuBLAS on a large square in bfloat16, and a plain read of 2 GiB, or of less beside a model."""
     square = torch.randn((8192, 8192), dtype=torch.bfloat16, device=device)
-    block = torch.randn(1 << 27, device=device)
-    return block.nbytes / _best_seconds(block.sum), 2 * 8192**3 / _best_seconds(lambda: square @ square)
+    flops_a_second = 2 * len(square) ** 3 / _best_seconds(lambda: square @ square)
+    block_bytes = min(2 << 30, torch.cuda.mem_get_info(device)[0] // 2)
+    block = torch.randn(block_bytes // 4, device=device)
+    return Ceilings(block.nbytes / _best_seconds(block.sum), flops_a_second)
 
 
 def _best_seconds(work: Callable[[], object]) -> float:

@@ -1,7 +1,7 @@
 """Paged decode attention, without the write to the cache, which the peer leaves out too."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
@@ -11,7 +11,6 @@ from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
 from moray.bench.kernels.inputs import normal, shuffled_page_table
-from moray.bench.kernels.peers import attempt, flashinfer_attention
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import FALCON_ATTENTION, GPT_OSS_ATTENTION, NEMOTRON_ATTENTION
 from moray_kernels import Attention, Batch, Cache
@@ -57,8 +56,7 @@ def _cell(rig: Rig, model: str, kv: str, rows: int, length: int) -> Cell:
     step()
     error = check(f"attention over {rows} x {length} in {kv}", out[checked], expected)
 
-    def time_peer(layout: str) -> float:
-        peer_step = flashinfer_attention.decode(q, layer, cache, table[1:], layout)
+    def time_peer(peer_step: Callable[[], Tensor]) -> float:
         check("its output", peer_step()[checked], expected)
         return rig.time(peer_step)
 
@@ -67,9 +65,7 @@ def _cell(rig: Rig, model: str, kv: str, rows: int, length: int) -> Cell:
         model=model,
         sizes={"kv": kv, "batch": rows, "length": length},
         moray_us=rig.time(step),
-        floor_us=rig.ceilings.floor_us(floors.attention(shape, operations.options.kv_dtype, rows, length)),
+        floor_us=rig.floor_us(floors.attention(shape, operations.options.kv_dtype, rows, length)),
         error=error,
-        peers={
-            f"flashinfer-{name.lower()}": attempt(time_peer, name) for name in flashinfer_attention.LAYOUTS
-        },
+        peers=rig.peers.attention(q, layer, cache, table[1:], time_peer),
     )

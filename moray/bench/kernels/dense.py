@@ -48,7 +48,7 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
                 model=model,
                 sizes={"matrix": f"{rows}x{depth}", "tokens": tokens},
                 moray_us=_time_each(rig, operations.linear, x, packed, out),
-                floor_us=rig.ceilings.floor_us(floors.products(WeightFormat.NVFP4, rows * depth, 1, tokens)),
+                floor_us=rig.floor_us(floors.products(WeightFormat.NVFP4, rows * depth, 1, tokens)),
                 error=error,
                 peers={"cublas": _time_each(rig, torch.mm, x, dequantized, out)},
             )

@@ -1,11 +1,9 @@
-"""The least that each operation must read, write and compute, and the time that takes at a card's best."""
+"""The least that each operation must read, write and compute."""
 
 from typing import NamedTuple
 
 import torch
 
-from moray.bench.kernels.inputs import normal
-from moray.bench.kernels.timing import microseconds
 from moray_kernels import AttentionShape, MambaShape, WeightFormat
 
 _ACTIVATION_BYTES = 2
@@ -14,21 +12,6 @@ _ACTIVATION_BYTES = 2
 class Work(NamedTuple):
     moved_bytes: float
     flops: float = 0
-
-
-class Ceilings(NamedTuple):
-    bytes_a_second: float
-    flops_a_second: float
-
-    def floor_us(self, work: Work) -> float:
-        return 1e6 * max(work.moved_bytes / self.bytes_a_second, work.flops / self.flops_a_second)
-
-
-def measure_ceilings(device: torch.device) -> Ceilings:
-    """A plain read of 2 GiB, and cuBLAS on a large square in bfloat16."""
-    block, square = torch.randn(1 << 29, device=device), normal(8192, 8192, device=device)
-    read_us, product_us = microseconds(block.sum), microseconds(lambda: square @ square)
-    return Ceilings(1e6 * block.nbytes / read_us, 1e6 * 2 * len(square) ** 3 / product_us)
 
 
 def products(weight_format: WeightFormat, weights: int, matrices: int, rows: int) -> Work:

@@ -14,9 +14,6 @@ from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
 from moray.bench.kernels.inputs import normal, random_experts
-from moray.bench.kernels.peers import attempt
-from moray.bench.kernels.peers.humming import Humming
-from moray.bench.kernels.peers.marlin import Marlin
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import EXPERT_SHAPES
 from moray_kernels import Experts, Operations, WeightFormat
@@ -28,7 +25,6 @@ FORMATS = {
     "nemotron": WeightFormat.NVFP4,
 }
 TOKENS = (1, 8, 32, 128, 512, 8192)
-_PEERS: dict[str, type[Marlin | Humming]] = {"marlin": Marlin, "humming": Humming}
 _CHECKED_TOKENS = 8
 
 
@@ -60,13 +56,6 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
     layer, portable_layer, plain_layer = random_experts(backends, weight_format, *shape)
     weights = layer.up.rows * layer.up.depth + layer.down.rows * layer.down.depth
 
-    @functools.cache
-    def peer(name: str) -> Marlin | Humming:
-        return _PEERS[name](shape, weight_format, rig.device)
-
-    def time_peer(name: str, chosen: Tensor) -> float:
-        return rig.time(peer(name).products(chosen))
-
     for tokens in TOKENS:
         x, rows = normal(tokens, shape.hidden, device=rig.device), spread(tokens, _CHECKED_TOKENS, rig.device)
         chosen, skewed = _choices(tokens, shape.experts, shape.top_k, rig.device)
@@ -88,9 +77,9 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
             model=model,
             sizes={"tokens": tokens},
             moray_us=rig.time(products.step),
-            floor_us=rig.ceilings.floor_us(work),
+            floor_us=rig.floor_us(work),
             error=error,
-            peers={name: attempt(time_peer, name, chosen) for name in _PEERS},
+            peers=rig.peers.experts(shape, weight_format, chosen, rig.time),
             variants={
                 "layer": rig.time(functools.partial(native.experts, x, layer, chosen)),
                 "skewed": rig.time(functools.partial(native.experts, x, layer, skewed)),

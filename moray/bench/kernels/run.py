@@ -11,12 +11,13 @@ import torch
 from moray.bench.kernels import attention, dense, moe, scan, ssu
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import MismatchError
-from moray.bench.kernels.floors import measure_ceilings
 from moray.bench.kernels.inputs import GPU
+from moray.bench.kernels.peers import Peers
 from moray.bench.kernels.report import Report
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import MAMBA_SHAPES
 from moray_kernels import KernelError
+from moray_kernels.cuda.profiling import measure_ceilings
 from moray_worker.contract.errors import StartupError
 
 
@@ -45,17 +46,27 @@ def choose_parts(ops: Collection[str], models: Collection[str]) -> list[Part]:
     return parts
 
 
-def run(ops: Collection[str], models: Collection[str], as_json: bool) -> None:
+def run(
+    ops: Collection[str],
+    models: Collection[str],
+    as_json: bool,
+    peers: Peers | None = None,
+    conclude: Callable[[Report], None] = lambda _: None,
+) -> None:
     parts = choose_parts(ops, models)
     if not torch.cuda.is_available():
-        raise StartupError("`moray bench kernels` times CUDA kernels, and PyTorch finds no GPU here")
+        raise StartupError("this times CUDA kernels, and PyTorch finds no GPU here")
     try:
-        rig = Rig(GPU, measure_ceilings(GPU))
+        rig = Rig(GPU, measure_ceilings(GPU), peers or Peers())
         for portable in (False, True) if "moe" in ops else (False,):
             rig.operations(portable=portable).start([], progress=functools.partial(print, file=sys.stderr))
     except (KernelError, torch.OutOfMemoryError) as error:
         raise StartupError(_first_line(error)) from None
-    run_parts(rig, parts, Report(torch.cuda.get_device_name(GPU), rig.ceilings, as_json))
+    report = Report(torch.cuda.get_device_name(GPU), rig.ceilings, as_json)
+    try:
+        run_parts(rig, parts, report)
+    finally:
+        conclude(report)
 
 
 def run_parts(rig: Rig, parts: list[Part], report: Report) -> None:
@@ -70,12 +81,9 @@ def run_parts(rig: Rig, parts: list[Part], report: Report) -> None:
             except (MismatchError, KernelError, torch.OutOfMemoryError) as error:
                 failures.append(f"{part.name} on {part.model}: {_first_line(error)}")
                 print(f"FAILED: {failures[-1]}", file=sys.stderr, flush=True)
-            except (
-                torch.AcceleratorError
-            ) as error:  # after a fault, Moray's or a peer's, nothing more can run
+            except torch.AcceleratorError as error:  # after a fault, nothing more can run
                 failures.append(f"{part.name} on {part.model}: {_first_line(error)}")
                 break
-    report.finish()
     if failures:
         raise StartupError("; ".join(failures))
 

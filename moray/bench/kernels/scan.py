@@ -1,7 +1,7 @@
 """The scan of whole sequences, from an initial float32 state."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -9,7 +9,6 @@ from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check
 from moray.bench.kernels.mamba_case import MambaCase, no_pages
-from moray.bench.kernels.peers import attempt, triton_scan
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import MAMBA_SHAPES
 from moray_kernels import Batch
@@ -37,8 +36,7 @@ def _cell(rig: Rig, model: str, sequences: int, length: int) -> Cell:
         check(f"the state after {what}", cache["state"][slots[-1]].flatten(1), state.flatten(1)),
     )
 
-    def time_peer() -> float:
-        peer_step = triton_scan.scan(case, triton_scan.CHUNKS[model])
+    def time_peer(peer_step: Callable[[], torch.Tensor]) -> float:
         check("its output", peer_step()[-length:], expected)
         return rig.time(peer_step)
 
@@ -47,7 +45,7 @@ def _cell(rig: Rig, model: str, sequences: int, length: int) -> Cell:
         model=model,
         sizes={"sequences": sequences, "length": length},
         moray_us=rig.time(step),
-        floor_us=rig.ceilings.floor_us(floors.scan(shape, sequences, length)),
+        floor_us=rig.floor_us(floors.scan(shape, sequences, length)),
         error=error,
-        peers={"vllm-triton": attempt(time_peer)},
+        peers=rig.peers.scan(model, case, time_peer),
     )

@@ -3,7 +3,6 @@
 An update that defers its writes is timed as the mean of a whole write cycle, with all rows in step.
 """
 
-import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
 from moray.bench.kernels.inputs import normal
 from moray.bench.kernels.mamba_case import PHILOX_ROUNDS, MambaCase, Stepper, no_pages
-from moray.bench.kernels.peers import attempt, flashinfer_ssu
+from moray.bench.kernels.peers import Times
 from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import MAMBA_SHAPES
 from moray_kernels import Batch, MambaShape
@@ -26,7 +25,7 @@ STATES: dict[str, dict[str, Any]] = {
 }
 BATCHES = (1, 64, 512)
 _EVERY_STEP = ("simple", "vertical", "horizontal")
-_LONGEST_CYCLE = max(DEFERRED_STEPS, *flashinfer_ssu.WINDOWS)
+_LONGEST_CYCLE = 2 * DEFERRED_STEPS  # a peer's may be longer than Moray's
 _CHECKED_ROWS = 4
 
 
@@ -59,23 +58,13 @@ class _Contest:
         self.errors[algorithm] = self._check(f"`{algorithm}` on {case.state.dtype} at batch {rows}", stepper)
         return self._time(stepper)
 
-    def flashinfer(self, algorithm: str) -> float:
-        stepper = flashinfer_ssu.every_step(self._case, algorithm)
-        self._check("its output", stepper)
-        return self._time(stepper)
+    def every_step_peers(self) -> Times:
+        return self._rig.peers.update(self._case, self._peer)
 
-    def checkpointing(self, window: int) -> float:
-        """At the fastest of its launches."""
-        launches = list(flashinfer_ssu.launches(self._case.layer.shape.head_size))
-        trial = flashinfer_ssu.Checkpointing(self._case, window)
+    def deferring_peers(self) -> Times:
+        return self._rig.peers.deferred_update(self._case, self._peer, lambda each: self._time(each, 1))
 
-        def one_cycle(launch: flashinfer_ssu.Launch) -> float:
-            result = attempt(self._time, trial.stepper(launch), 1)
-            return math.inf if isinstance(result, str) else result
-
-        trial.stepper(launches[0]).step()  # so that a failure to compile is met only once
-        fastest = min(launches, key=one_cycle)
-        stepper = flashinfer_ssu.Checkpointing(self._case, window).stepper(fastest)
+    def _peer(self, stepper: Stepper) -> float:
         self._check("its output", stepper)
         return self._time(stepper)
 
@@ -95,7 +84,7 @@ class _Contest:
 
 
 def cells(rig: Rig, model: str, ops: Collection[str]) -> Iterator[Cell]:
-    """Of `ssu`, `ssu-deferred` or both, which share their inputs and FlashInfer's times."""
+    """Of `ssu`, `ssu-deferred` or both, which share their inputs and the peers' times."""
     for state in STATES:
         for rows in BATCHES:
             yield from _case_cells(rig, model, ops, state, rows)
@@ -104,7 +93,7 @@ def cells(rig: Rig, model: str, ops: Collection[str]) -> Iterator[Cell]:
 def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: int) -> Iterator[Cell]:
     shape, dtype = MAMBA_SHAPES[model], STATES[state]["state_dtype"]
     contest = _Contest(rig, shape, state, rows)
-    peers = {f"flashinfer-{name}": attempt(contest.flashinfer, name) for name in flashinfer_ssu.ALGORITHMS}
+    peers = contest.every_step_peers()
     if "ssu" in ops:
         times = {name: contest.moray(name) for name in (*_EVERY_STEP, "auto")}
         yield Cell(
@@ -112,7 +101,7 @@ def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: in
             model=model,
             sizes={"state": state, "batch": rows},
             moray_us=min(times[name] for name in _EVERY_STEP),
-            floor_us=rig.ceilings.floor_us(floors.update(shape, dtype, rows)),
+            floor_us=rig.floor_us(floors.update(shape, dtype, rows)),
             error=max(contest.errors[name] for name in times),
             peers=peers,
             variants=times,
@@ -123,8 +112,7 @@ def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: in
             model=model,
             sizes={"state": state, "batch": rows},
             moray_us=contest.moray("deferred"),
-            floor_us=rig.ceilings.floor_us(floors.update(shape, dtype, rows, DEFERRED_STEPS)),
+            floor_us=rig.floor_us(floors.update(shape, dtype, rows, DEFERRED_STEPS)),
             error=contest.errors["deferred"],
-            peers=peers
-            | {f"checkpointing-{n}": attempt(contest.checkpointing, n) for n in flashinfer_ssu.WINDOWS},
+            peers=peers | contest.deferring_peers(),
         )

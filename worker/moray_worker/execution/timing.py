@@ -41,10 +41,10 @@ def profile_decode(engine: Engine, rows: int, context: int) -> dict[str, tuple[f
     if device.type != "cuda":
         raise TimingError("--profile needs a GPU")
     launches = profiling.trace(lambda: time_decode(engine, rows, context, _PROFILED_STEPS))
-    bytes_a_second, flops_a_second = profiling.ceilings(device)
+    ceilings = profiling.measure_ceilings(device)
     floors = dict.fromkeys(profiling.PARTS, 0.0)
     for cost in engine.runner.model.costs(rows, context):
-        floors[cost.part] += max(cost.moved_bytes / bytes_a_second, cost.flops / flops_a_second)
+        floors[cost.part] += ceilings.least_seconds(cost.moved_bytes, cost.flops)
     seconds = profiling.seconds_by_part(launches, _PROFILED_STEPS)
     return {part: (seconds[part], floors[part]) for part in profiling.PARTS}
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from benchmarks.peers import vllm_files
 from moray.bench.kernels.mamba_case import MambaCase
-from moray.bench.kernels.peers import vllm_files
 
 CHUNKS = {"nemotron": 128, "falcon": 256}
 """From each model's configuration, as vLLM takes it."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.peers import vllm_files
 from moray.bench.kernels.inputs import normal
-from moray.bench.kernels.peers import vllm_files
 from moray.bench.kernels.shapes import ExpertShape
 from moray_kernels import WeightFormat
 

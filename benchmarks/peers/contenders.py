@@ -1,0 +1,79 @@
+"""Which peers contest each operation."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from benchmarks.peers import flashinfer_attention, flashinfer_ssu, triton_scan
+from benchmarks.peers.humming import Humming
+from benchmarks.peers.marlin import Marlin
+from moray.bench.kernels.cell import PeerResult
+from moray.bench.kernels.checks import MismatchError
+from moray.bench.kernels.mamba_case import MambaCase, Stepper
+from moray.bench.kernels.peers import Clock, Peers, StepperClock, Times
+from moray.bench.kernels.shapes import ExpertShape
+from moray_kernels import Attention, Cache, WeightFormat
+
+_PACKAGES = ("flashinfer", "humming", "vllm")
+_EXPERTS: dict[str, type[Marlin | Humming]] = {"marlin": Marlin, "humming": Humming}
+
+
+def attempt(measure: Callable[..., float], *arguments: object) -> PeerResult:
+    """A peer's time, or why it has none. Peers raise all kinds of errors, and none may end the run."""
+    try:
+        return measure(*arguments)
+    except MismatchError as mismatch:
+        return f"wrong: {mismatch}"
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _PACKAGES:
+            return "not installed"
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return f"refused: {reason}"
+
+
+@functools.lru_cache(len(_EXPERTS))  # so that only one model's weights stay on the card
+def _expert_layer(
+    name: str, shape: ExpertShape, weight_format: WeightFormat, device: torch.device
+) -> Marlin | Humming:
+    return _EXPERTS[name](shape, weight_format, device)
+
+
+class InstalledPeers(Peers):
+    def experts(self, shape: ExpertShape, weight_format: WeightFormat, chosen: Tensor, time: Clock) -> Times:
+        def measure(name: str) -> float:
+            return time(_expert_layer(name, shape, weight_format, chosen.device).products(chosen))
+
+        return {name: attempt(measure, name) for name in _EXPERTS}
+
+    def update(self, case: MambaCase, time: StepperClock) -> Times:
+        def measure(algorithm: str) -> float:
+            return time(flashinfer_ssu.every_step(case, algorithm))
+
+        return {f"flashinfer-{name}": attempt(measure, name) for name in flashinfer_ssu.ALGORITHMS}
+
+    def deferred_update(self, case: MambaCase, time: StepperClock, time_briefly: StepperClock) -> Times:
+        def at_fastest_launch(window: int) -> float:
+            launches = list(flashinfer_ssu.launches(case.layer.shape.head_size))
+            trial = flashinfer_ssu.Checkpointing(case, window)
+
+            def one_cycle(stepper: Stepper) -> float:
+                result = attempt(time_briefly, stepper)
+                return math.inf if isinstance(result, str) else result
+
+            trial.stepper(launches[0]).step()  # so that a failure to compile is met only once
+            fastest = min(launches, key=lambda launch: one_cycle(trial.stepper(launch)))
+            return time(flashinfer_ssu.Checkpointing(case, window).stepper(fastest))
+
+        return {f"checkpointing-{n}": attempt(at_fastest_launch, n) for n in flashinfer_ssu.WINDOWS}
+
+    def scan(self, model: str, case: MambaCase, time: Clock) -> Times:
+        return {"vllm-triton": attempt(lambda: time(triton_scan.scan(case, triton_scan.CHUNKS[model])))}
+
+    def attention(self, q: Tensor, layer: Attention, cache: Cache, pages: Tensor, time: Clock) -> Times:
+        def measure(layout: str) -> float:
+            return time(flashinfer_attention.decode(q, layer, cache, pages, layout))
+
+        return {f"flashinfer-{name.lower()}": attempt(measure, name) for name in flashinfer_attention.LAYOUTS}
