@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: soak check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
+.PHONY: soak check-extras check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -44,6 +44,11 @@ conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
 # Ten minutes of load on CPU, while ranks are killed and frozen.
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.end_to_end.soak $(ARGS)
+
+# Resolves all the extras together, as a clean install on a GPU host would, without installing them.
+check-extras: $(INSTALLED)
+	$(BIN)/uv pip compile --quiet --all-extras --python $(BIN)/python --python-platform x86_64-manylinux_2_34 \
+		pyproject.toml >/dev/null
 
 # Installs from a wheel and from a git URL, each into a clean environment.
 check-install: $(INSTALLED)

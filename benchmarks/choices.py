@@ -9,7 +9,9 @@ in a model. The field's fastest few are timed again, in turn with `auto`, so tha
 import functools
 import itertools
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +23,11 @@ from moray.bench.kernels.shapes import EXPERT_SHAPES, MAMBA_SHAPES
 from moray.bench.kernels.timing import microseconds
 from moray_kernels import Batch, KernelOptions, WeightFormat, create_operations
 from moray_kernels.caches import DEFERRED_STEPS
+from moray_kernels.cuda.operations import CudaOperations
+from moray_kernels.cuda.packing import PackedMatrix
 from moray_kernels.cuda.tiles import Dense, Direct, Tiled
+
+Tile = Direct | Tiled | Dense
 
 TOKENS = (1, 16, 32, 128, 512, 2048)
 LAYERS = 8
@@ -31,10 +37,12 @@ DENSE = [Dense(*each) for each in itertools.product(range(16, 161, 16), range(1,
 DENSE += [Dense(*each) for each in itertools.product(range(112, 161, 16), range(7, 25))]
 
 
-def compare(layers, field, layer_count, cycle=1, **case):
+def compare(
+    layers: Callable[[Any], object], field: Sequence[object], layer_count: int, cycle: int = 1, **case: Any
+) -> None:
     """`layers(choice)` launches every layer; the choice None is `auto`."""
 
-    def time(choice, repeats):
+    def time(choice: object, repeats: int) -> float:
         return microseconds(functools.partial(layers, choice), repeats, cycle) / layer_count
 
     finalists = [None, *sorted(field, key=lambda choice: time(choice, 3))[:3]]
@@ -45,12 +53,12 @@ def compare(layers, field, layer_count, cycle=1, **case):
     report(**case, auto_us=round(auto, 2), best_us=round(best, 2), best=name, over=f"{auto / best - 1:+.1%}")
 
 
-def updates(model, state, rows):
+def updates(model: str, state: str, rows: int) -> None:
     case = MambaCase.random(MAMBA_SHAPES[model], rows, 1, ssu.STATES[state]["state_dtype"], GPU)
     batch = Batch(case.slots, torch.ones_like(case.slots), no_pages(GPU))
     caches = [case.cache_for(backend(ssu_algorithm="auto", **ssu.STATES[state])) for _ in range(LAYERS)]
 
-    def layers(algorithm):
+    def layers(algorithm: str | None) -> object:
         operations = backend(ssu_algorithm=algorithm or "auto", **ssu.STATES[state])
         return [operations.ssm(case.xbc, case.dt, case.layer, cache, batch) for cache in caches]
 
@@ -58,11 +66,11 @@ def updates(model, state, rows):
     compare(layers, field, LAYERS, DEFERRED_STEPS, op="ssu", model=model, state=state, batch=rows)
 
 
-def products(calls, field, **case):
+def products(calls: Sequence[Callable[[], object]], field: Sequence[Tile], **case: Any) -> None:
     """Each of `calls` is one layer, and follows a norm."""
     operations, token, weight = backend(), normal(1, 2048), torch.ones(2048, device=GPU)
 
-    def layers(method):
+    def layers(method: Tile | None) -> None:
         operations.products.forced = method
         for call in calls:
             operations.add_rms_norm(token, None, weight, 1e-5)
@@ -71,7 +79,7 @@ def products(calls, field, **case):
     compare(layers, field, len(calls), **case)
 
 
-def fitting(methods, matrix, outputs):
+def fitting(methods: Sequence[Tile], matrix: PackedMatrix, outputs: int) -> list[Tile]:
     """Without those that are far too large or small for the tokens."""
     direct = [m for m in methods if isinstance(m, Direct) and m.strips * m.splits <= 16 and outputs <= 128]
     tokens = outputs / matrix.experts
@@ -83,16 +91,16 @@ def fitting(methods, matrix, outputs):
     return [method for method in direct + others if method.fits(backend().card, matrix)]
 
 
-def dense_products(rows, depth):
+def dense_products(rows: int, depth: int) -> None:
     matrices = [backend().prepare(random_weights(WeightFormat.NVFP4, rows, depth)) for _ in range(LAYERS)]
     for tokens in TOKENS:
         x = normal(tokens, depth)
         calls = [functools.partial(backend().linear, x, matrix) for matrix in matrices]
-        field = fitting(DIRECT + DENSE, matrices[0], tokens)
+        field = fitting([*DIRECT, *DENSE], cast(PackedMatrix, matrices[0]), tokens)
         products(calls, field, op="dense", matrix=f"{rows}x{depth}", tokens=tokens)
 
 
-def experts(model):
+def experts(model: str) -> None:
     layers = [random_experts([backend()], moe.FORMATS[model], *EXPERT_SHAPES[model])[0] for _ in range(4)]
     layers = [replace(layer, routing=replace(layer.routing, uniform=True)) for layer in layers]
     for tokens in TOKENS:
@@ -101,13 +109,13 @@ def experts(model):
         calls = [
             functools.partial(launcher.run_experts, x, *each) for each in zip(layers, routes, strict=True)
         ]
-        field = fitting(DIRECT + TILED, layers[0].up, len(routes[0].weights))
+        field = fitting([*DIRECT, *TILED], cast(PackedMatrix, layers[0].up), len(routes[0].weights))
         products(calls, field, op="moe", model=model, tokens=tokens)
 
 
 @functools.cache
-def backend(**options):
-    return create_operations(KernelOptions(**options), GPU)
+def backend(**options: Any) -> CudaOperations:
+    return cast(CudaOperations, create_operations(KernelOptions(**options), GPU))
 
 
 if __name__ == "__main__":

@@ -5,22 +5,25 @@
 It needs a GPU, and prints one JSON line for each state type and algorithm.
 """
 
+from typing import Any
+
 import torch
 
 from benchmarks.report import report
 from moray.bench.kernels.inputs import GPU, normal, random_mamba
 from moray.bench.kernels.mamba_case import no_pages
 from moray_kernels import Batch, KernelOptions, MambaShape, create_operations
+from moray_kernels.options import SsuAlgorithm
 
-ALGORITHMS = ("simple", "vertical", "horizontal", "deferred")
-STATES = {
+ALGORITHMS: tuple[SsuAlgorithm, ...] = ("simple", "vertical", "horizontal", "deferred")
+STATES: dict[str, dict[str, Any]] = {
     "float32": {},
     "float16 stochastic": {"state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": 5},
     "float16 nearest": {"state_dtype": torch.float16},
 }
 
 
-def drift(steps=8192):
+def drift(steps: int = 8192) -> None:
     shape = MambaShape(heads=8, head_size=64, groups=1, state_size=128)
     ones = torch.ones(shape.heads, device=GPU)
     layer = random_mamba(shape, decay_rate=-0.1 * ones, dt_bias=-7 * ones)

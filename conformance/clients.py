@@ -102,7 +102,7 @@ def check_smg(server: Server, model: Path, data: Path | None) -> str:
                 time.sleep(1)
         pieces = [each.choices[0].delta.content or "" for each in gateway.create(**request, stream=True)]
         schema = {"type": "object", "properties": {"is_fish": {"type": "boolean"}}, "required": ["is_fish"]}
-        layout = {"name": "fact", "schema": schema | {"additionalProperties": False}}
+        layout: Any = {"name": "fact", "schema": schema | {"additionalProperties": False}}
         shaped = gateway.create(**request, response_format={"type": "json_schema", "json_schema": layout})
     require(
         whole.choices[0].message.content == "".join(pieces) == expected, "SMG's text differs from Moray's"

@@ -51,7 +51,7 @@ def _write_tasks(folder: Path, data: Path | None) -> None:
         source = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
     find = "import importlib.util as u; print(u.find_spec('lm_eval').submodule_search_locations[0])"
     package = subprocess.check_output([client_python("lm_eval"), "-c", find], text=True).strip()
-    tasks = {
+    tasks: dict[str, dict[str, Any]] = {
         GENERATE: {"include": f"{package}/tasks/gsm8k/gsm8k.yaml", "tag": []},
         SCORE: {
             "output_type": "loglikelihood",

@@ -1,6 +1,6 @@
 # One image for the head and the workers. Build it in the repository's root:
 #   docker build -f deploy/Dockerfile -t moray:cuda .
-# The base keeps nvcc, which every start needs to find or compile the kernels.
+# Every start needs nvcc to find or compile the kernels: that of the cuda extra, or else the base's.
 ARG BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${BASE}
 
@@ -26,7 +26,7 @@ ENV RAY_USAGE_STATS_REPORT_URL=none:
 ENV RAY_worker_niceness=0
 
 # A new volume takes its owner and its content from the folder that it covers.
-ARG ARCHITECTURES="sm_80 sm_86 sm_89 sm_90a"
+ARG ARCHITECTURES="sm_80 sm_86 sm_89 sm_90a sm_100 sm_120"
 RUN echo '{}' > ray_bootstrap_config.yaml \
     && mkdir -p models checkpoints .cache && mkdir -m 700 .ray \
     && for target in ${ARCHITECTURES}; do moray kernels build --arch "$target" || exit 1; done

@@ -51,7 +51,7 @@ def add_server_flags(parser: argparse.ArgumentParser, *, positional_model: bool)
     else:
         parser.add_argument("--model", help=f"Start a server for this command alone. {text}")
     for name in (*IDLE_FLAGS, *FIXED_FLAGS):
-        options = _options(name, str) | ({"nargs": "+"} if name.endswith("_sizes") else {})
+        options: dict[str, Any] = _options(name, str) | ({"nargs": "+"} if name.endswith("_sizes") else {})
         parser.add_argument(flag_of(name), **options, help=argparse.SUPPRESS)
     if not is_serve:
         text = "`moray serve --help` describes them all. They cover: " + "; ".join(_GROUPS) + "."

@@ -1,5 +1,6 @@
 """What is decided without a GPU: which combinations are refused, and which tiles are tried."""
 
+import os
 import random
 from types import SimpleNamespace
 
@@ -51,6 +52,12 @@ LAYOUTS = [layout for layout in vars(packing).values() if isinstance(layout, pac
 @pytest.fixture(scope="module")
 def card_like():
     """Only the file that does the kernels' arithmetic is compiled, and it runs on the CPU."""
+    try:
+        build.compiler_for("sm_80")
+    except KernelError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
     sizes = tvm_ffi.load_module(str(build.build(build.SOURCES / "products" / "sizes.cu", "sm_80")))
 
     def make(is_hopper, shared_kib):
