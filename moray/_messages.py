@@ -36,6 +36,8 @@ class Sampling(TypedDict, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     json_schema: Mapping[str, Any] | None
     json_object: bool
     regex: str | None
@@ -50,6 +52,7 @@ class Sampling(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
     reasoning_effort: str | None
+    thinking_token_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool
     continue_final_message: bool

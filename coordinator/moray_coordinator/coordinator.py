@@ -2,12 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
-from moray_coordinator.caller import own_cache_salt
 from moray_coordinator.generation.pipeline import OutputPipeline
-from moray_coordinator.generation.replies import Replies
-from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.reply import Replies, Reply
 from moray_coordinator.generation.request import Prompt, Request, ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.model import ServedModel
@@ -23,37 +20,27 @@ class Coordinator:
         if model.tokenizer and (eos_token_ids := model.validator.eos_token_ids):
             pool.tokenizer = Tokenizer(definition=model.tokenizer.definition, eos_token_ids=eos_token_ids)
 
-    async def validate(self, request: Request) -> ValidRequest:
-        valid = await self.model.validator.validate(request, self.pool.info.max_model_len)
-        return replace(valid, cache_salt=own_cache_salt(valid.cache_salt))
-
-    def reply_to(self, request: ValidRequest) -> Reply:
-        tokenizer, token_bytes = self.model.tokenizer, None
-        if tokenizer:
-            token_bytes = tokenizer.token_bytes if request.skip_special_tokens else tokenizer.spelled_bytes
-        pipeline = OutputPipeline(
-            token_bytes,
-            request.stop,
-            request.stop_token_ids,
-            parser=request.make_parser() if request.make_parser else None,
-            min_tokens=request.min_tokens,
-            keeps_stop=request.include_stop_str_in_output,
-        )
-        return Reply(request, self.pool, pipeline, self.metrics)
-
-    def replies_to(self, *requests: ValidRequest) -> Replies:
-        """The `n` samples of each request in turn. Each sample has the seed after the one before."""
-        samples = [
-            replace(request, seed=(request.seed + sample) % 2**64) if sample else request
-            for request in requests
-            for sample in range(request.n)
-        ]
-        return Replies([self.reply_to(sample) for sample in samples])
+    async def replies_to(self, request: Request) -> Replies:
+        """Validates it. Nothing is submitted until the result is entered."""
+        samples = await self.model.validator.validate(request, self.pool.info.max_model_len)
+        return Replies([Reply(each, self.pool, self._pipeline_for(each), self.metrics) for each in samples])
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
-        return await self.model.validator.encode(prompt, add_special_tokens=add_special_tokens)
+        return await asyncio.to_thread(self.model.prompts.encode, prompt, add_special_tokens)
 
     async def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
-        tokenizer = self.model.validator.tokenizer_for("token_ids")
-        ids = self.model.validator.checked_ids("token_ids", token_ids)
-        return await asyncio.to_thread(tokenizer.decode, ids, skip_special_tokens)
+        return await asyncio.to_thread(self.model.prompts.decode, token_ids, skip_special_tokens)
+
+    def _pipeline_for(self, request: ValidRequest) -> OutputPipeline:
+        tokenizer, sampling, token_bytes = self.model.tokenizer, request.sampling, None
+        if tokenizer:
+            token_bytes = tokenizer.token_bytes if sampling.skip_special_tokens else tokenizer.spelled_bytes
+        return OutputPipeline(
+            token_bytes,
+            sampling.stop,
+            frozenset(request.stop_token_ids),
+            parser=request.make_parser() if request.make_parser else None,
+            min_tokens=sampling.min_tokens,
+            keeps_stop=sampling.include_stop_str_in_output,
+            thinking_budget=sampling.thinking_token_budget,
+        )

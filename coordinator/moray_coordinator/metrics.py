@@ -1,9 +1,8 @@
 """What /metrics reports. Names that begin `vllm:` mean what they mean in vLLM, so its dashboards work."""
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from moray_coordinator import __version__
 from moray_coordinator.errors import (
@@ -14,13 +13,11 @@ from moray_coordinator.errors import (
     Unavailable,
     UnknownModel,
 )
-from moray_worker.scheduling.pools import PAGE_TOKENS
-
-if TYPE_CHECKING:
-    from moray_coordinator.replicas.pool import ReplicaPool
+from moray_coordinator.histogram import TOKEN_BOUNDS, Histogram
+from moray_coordinator.replicas.pool import ReplicaPool
+from moray_worker.contract.settings import PAGE_TOKENS
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2, 3, 5, 7.5)]
-TOKEN_BOUNDS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _CAUSES = {
     InvalidRequest: "invalid",
     UnknownModel: "unknown_model",
@@ -73,27 +70,8 @@ _MEANINGS = {
 Series = tuple[str, Any, dict[str, str]]  # Name, value and labels.
 
 
-class Histogram:
-    """Unlike prometheus_client's, it takes many equal values in one call, and no lock."""
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
-
-    def observe(self, value: float, times: int = 1) -> None:
-        self._counts[bisect_left(self._bounds, value)] += times
-        self.total += value * times
-
-    def buckets(self) -> Iterator[tuple[str, int]]:
-        so_far = 0
-        for bound, count in zip([*map(float, self._bounds), "+Inf"], self._counts, strict=True):
-            so_far += count
-            yield str(bound), so_far
-
-
 class Metrics:
-    def __init__(self, model_name: str, pool: "ReplicaPool") -> None:
+    def __init__(self, model_name: str, pool: ReplicaPool) -> None:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.successes = Counter({"stop": 0, "length": 0, "abort": 0})
@@ -121,7 +99,7 @@ class Metrics:
             self.histograms["request_time_per_output_token_seconds"].observe(decode_seconds / (tokens - 1))
 
     def count_failure(self, error: RequestError) -> None:
-        self.failures[next((_CAUSES[kind] for kind in type(error).__mro__ if kind in _CAUSES), "other")] += 1
+        self.failures[error.among(_CAUSES | {RequestError: "other"})] += 1
 
     def render(self) -> bytes:
         from prometheus_client import generate_latest

@@ -9,13 +9,15 @@ from typing import Any
 import structlog
 
 from moray_coordinator.chat.dialect import choose_dialect, find_end_tokens
-from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.generation.validation import Validator, check_sampling
+from moray_coordinator.errors import InvalidRequest, checked
+from moray_coordinator.generation.prompts import PromptEncoder
+from moray_coordinator.generation.validation import Validator
 from moray_coordinator.settings import ServerSettings
 from moray_coordinator.text.from_gguf import load_gguf_text
 from moray_coordinator.text.template import ChatTemplate, load_chat_template, read_named_tokens
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 from moray_worker.contract.errors import StartupError
+from moray_worker.contract.sampling import Sampling
 from moray_worker.describe.config import read_json
 from moray_worker.describe.download import METADATA_FILES, download
 from moray_worker.describe.metadata import Checkpoint
@@ -33,6 +35,10 @@ class ServedModel:
     names: tuple[str, ...]  # All that it answers to. Replies use the first.
     source: str  # The folder, file or Hugging Face name.
 
+    @property
+    def prompts(self) -> PromptEncoder:
+        return self.validator.prompts
+
 
 def load_served_model(
     name: str, checkpoint: Checkpoint, settings: ServerSettings | None = None
@@ -47,11 +53,9 @@ def load_served_model(
         log.warning("the model has no tokenizer.json, so only token ids go in and come out")
     end_tokens = find_end_tokens(tokenizer, named_tokens, dialect) if tokenizer else []
     validator = Validator(
-        vocab_size=checkpoint.vocab_size,
+        prompts=PromptEncoder(checkpoint.vocab_size, tokenizer, dialect),
         eos_token_ids=tuple(dict.fromkeys([*checkpoint.stop_token_ids, *end_tokens])),
         defaults=_sampling_defaults(_generation_config(checkpoint, settings.generation_config)),
-        tokenizer=tokenizer,
-        dialect=dialect,
         seeds=random.Random(settings.seed),
     )
     names = tuple(settings.served_model_name) or (name,)
@@ -100,7 +104,7 @@ def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("repetition_penalty") not in (None, 1):
         defaults["repetition_penalty"] = config["repetition_penalty"]
     try:
-        check_sampling(defaults)
+        checked(Sampling, defaults)
     except InvalidRequest as error:
         raise StartupError(f"generation_config.json: {error}") from None
     return defaults

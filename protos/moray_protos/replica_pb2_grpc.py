@@ -58,7 +58,7 @@ class ReplicaServicer:
         raise NotImplementedError('Method not implemented!')
 
     def LoadTokenizer(self, request, context):
-        """Gives the replica what it needs for grammars. It comes before the stream, as it stalls the engine.
+        """Gives the replica what it needs for grammars. It comes before the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

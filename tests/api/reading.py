@@ -79,7 +79,7 @@ def complete(server, prompt, **options):
     request = {"model": "tiny", "prompt": prompt, "extra_body": http_fields(options)}
     choices = server.sdk.completions.create(**request).choices
     first = server.client.generate(prompt, **options)
-    events = [event.choices[0] for event in server.sdk.completions.create(**request, stream=True)]
+    events = [event.choices[0] for event in server.lax_completions.create(**request, stream=True)]
     ways = [
         [(each.index, each.text, each.logprobs.token_logprobs, each.finish_reason) for each in events],
         *(

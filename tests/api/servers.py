@@ -40,9 +40,12 @@ def front_ends(folder, replica_address, /, **parts):
     stack = AsyncExitStack()
     coordinator, address = run(stack.enter_async_context(serve_coordinator(folder, replica_address)))
     url = run(stack.enter_async_context(serve_http(coordinator, "127.0.0.1", 0)))
-    sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
+    # The SDK's type for completions has no room for the nulls that OpenAI's own streams and echoes have.
+    completions = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    parts["lax_completions"] = completions.completions
     try:
-        with sdk, moray.Client(address, timeout=300) as client:
+        with sdk, completions, moray.Client(address, timeout=300) as client:
             yield SimpleNamespace(
                 coordinator=coordinator, address=address, url=url, sdk=sdk, client=client, **parts
             )

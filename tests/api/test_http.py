@@ -10,7 +10,7 @@ import openai
 import pytest
 import requests
 
-from moray_coordinator.frontends.openai.wire import MAX_BODY_BYTES
+from moray_coordinator.frontends.http.body import MAX_BODY_BYTES
 from tests.api.formats import WEATHER
 from tests.coordinator.fake_replica import FAILING_SEED
 from tests.coordinator.harness import run
@@ -34,6 +34,10 @@ def server(plain):
 
 def post(server, path, **fields):
     return requests.post(server.url + path, json=GOOD[path] | fields)
+
+
+def head(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
 def connect(server):
@@ -72,7 +76,7 @@ def nested(depth):
         ("/v1/completions", {"min_tokens": 2}, "min_tokens"),
         ("/v1/completions", {"best_of": 2}, "best_of"),
         ("/v1/completions", {"suffix": "B"}, "suffix"),
-        ("/v1/completions", {"bad_words": ["B"], "stream": True}, "bad_words"),
+        ("/v1/completions", {"bad_words": [""], "stream": True}, "bad_words"),
         ("/v1/completions", {"user": nested(128)}, "body"),
         ("/v1/completions", {"guided_regex": "("}, "guided_regex"),
         ("/v1/completions", {"guided_grammar": "root ::= ("}, "guided_grammar"),
@@ -108,7 +112,7 @@ def test_nulls_neutral_values_and_a_byte_order_mark_change_nothing(server):
     response = requests.post(f"{server.url}/v1/completions", body, headers={"X-Request-Id": "mine"})
     assert (response.json()["choices"][0]["text"], response.json()["id"]) == ("A", "cmpl-mine")
     assert response.headers["X-Request-Id"] == "mine"
-    assert not server.replica.last_submission.HasField("adjustments")
+    assert not server.replica.last_submission.sampling.HasField("repetition_penalty")
 
 
 @pytest.mark.parametrize(
@@ -121,9 +125,7 @@ def test_a_body_that_is_no_json_object(server, body):
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(server):
     with connect(server) as connection:
-        connection.sendall(
-            f"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: {MAX_BODY_BYTES + 1}\r\n\r\n".encode()
-        )
+        connection.sendall(head("/tokenize", MAX_BODY_BYTES + 1))
         assert b" 413 " in connection.recv(4096)
 
 
@@ -204,7 +206,7 @@ def test_a_failure_ends_a_stream_with_an_error_and_is_counted(server):
     with pytest.raises(openai.InternalServerError, match="not finite"):
         server.sdk.completions.create(**options)
     with pytest.raises(openai.APIError, match="not finite"):
-        list(server.sdk.completions.create(**options, stream=True))
+        list(server.lax_completions.create(**options, stream=True))
     with pytest.raises(openai.APIError, match="not finite"):
         list(
             server.sdk.responses.create(
@@ -219,9 +221,7 @@ def test_a_failure_ends_a_stream_with_an_error_and_is_counted(server):
 def test_hanging_up_frees_every_choice(server, stream):
     body = json.dumps({"prompt": ["A", "B"], "n": 2, "max_tokens": 200_000, "stream": stream})
     with connect(server) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        connection.sendall(head("/v1/completions", len(body)) + body.encode())
         wait_until(lambda: len(server.replica.running) == 4)
     wait_until(lambda: not server.replica.running and not server.coordinator.pool.open_generations)
 

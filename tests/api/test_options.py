@@ -77,7 +77,7 @@ def test_echo_scores_the_prompt_as_lm_eval_needs(real):
     options = {"model": "tiny", "prompt": prompt, "echo": True, "logprobs": 1, "temperature": 0}
     # The second time would be a hit in the prefix cache, and the end token is the one token generated.
     for bias in ({}, {"2": 100}):
-        scores = real.sdk.completions.create(**options, max_tokens=1, logit_bias=bias).choices[0].logprobs
+        scores = real.lax_completions.create(**options, max_tokens=1, logit_bias=bias).choices[0].logprobs
         last = 2 if bias else int(expected[-1].argmax())
         wanted = [float(expected[at, token]) for at, token in enumerate([*prompt[1:], last])]
         assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
@@ -86,7 +86,7 @@ def test_echo_scores_the_prompt_as_lm_eval_needs(real):
         assert likeliest == pytest.approx(expected.max(-1).values.tolist(), abs=1e-4)
         assert (likeliest[-1] == scores.token_logprobs[-1]) == (not bias)
 
-    [alone] = real.sdk.completions.create(**options, max_tokens=0).choices
+    [alone] = real.lax_completions.create(**options, max_tokens=0).choices
     assert (alone.text, len(alone.logprobs.tokens)) == (real.client.detokenize(prompt), len(prompt))
     over_grpc = real.client.generate(prompt, max_tokens=1, prompt_logprobs=0).prompt_logprobs
     assert over_grpc == pytest.approx(wanted[:-1], abs=1e-4)

@@ -150,7 +150,7 @@ def test_flags_that_shape_the_served_model(tmp_path):
     assert load("--generation-config", other).validator.defaults["repetition_penalty"] == 1.1
     assert load("--generation-config", "vllm").validator.defaults["top_k"] == 0
     assert load("--seed", 0).validator.seeds.random() == load("--seed", 0).validator.seeds.random()
-    assert "think" in load("--reasoning-parser", "qwen3").validator.dialect.replies.name
+    assert "think" in load("--reasoning-parser", "qwen3").prompts.dialect.replies.name
     for flags in (
         ("--reasoning-parser", "openai_gptoss"),
         ("--chat-template", "no.jinja"),

@@ -74,12 +74,12 @@ def test_each_of_several_keys_is_admitted_and_has_cached_prefixes_of_its_own(fol
         def salts(key, salt):
             with moray.Client(server.address, api_key=key) as client:
                 client.generate("A", max_tokens=1, cache_salt=salt or None)
-                whole = server.replicas[0].last_submission.cache_salt
+                whole = server.replicas[0].last_submission.sampling.cache_salt
                 list(client.stream("A", max_tokens=1, cache_salt=salt or None))
-                streamed = server.replicas[0].last_submission.cache_salt
+                streamed = server.replicas[0].last_submission.sampling.cache_salt
             body = json.dumps({"prompt": "A", "max_tokens": 1, "cache_salt": salt or None}).encode()
             assert fetch(f"{server.url}/v1/completions", f"Bearer {key}", body)[0] == 200
-            return {whole, streamed, server.replicas[0].last_submission.cache_salt}
+            return {whole, streamed, server.replicas[0].last_submission.sampling.cache_salt}
 
         [first] = salts("one", "")
         others = [salts("two", ""), salts("two", first), salts("admin", ""), salts("one", "x")]

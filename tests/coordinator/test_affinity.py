@@ -13,7 +13,9 @@ class Link:
 
 def request(*parts, cache_salt="", skip=False):
     prompt = [part for part in parts for _ in range(128)]
-    return SimpleNamespace(prompt=prompt, cache_salt=cache_salt, skip_prefix_cache=skip)
+    return SimpleNamespace(
+        prompt=prompt, sampling=SimpleNamespace(cache_salt=cache_salt, skip_prefix_cache=skip)
+    )
 
 
 def pair_with_prefix_on_the_busier(load, **info):

@@ -6,15 +6,14 @@ from contextlib import asynccontextmanager
 import pytest
 
 from moray_coordinator.errors import GenerationFailed
-from moray_coordinator.frontends.grpc.stream_writer import StreamWriter
+from moray_coordinator.frontends.grpc.stream_writer import send_stream
 from moray_coordinator.generation.pipeline import OutputPipeline
-from moray_coordinator.generation.replies import Replies
-from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.reply import Replies, Reply
 from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.replicas.pool import ReplicaPool
 
-REQUEST = ValidRequest("id", [1], 99, 1.0, 0, 1.0, 0.0, 0, (), frozenset(), None)
+REQUEST = ValidRequest(0, [1], 99)
 
 
 class Stream:
@@ -45,11 +44,11 @@ async def settle():
 async def call(n=1):
     pool, stream = ReplicaPool(n, failover_seconds=60), Stream()
     replies = [Reply(REQUEST, pool, OutputPipeline(None, (), set()), Metrics("m", pool)) for _ in range(n)]
-    writer = StreamWriter(
-        replies, lambda i, chunk, _: (i, chunk.token_ids, chunk.finish_reason), stream.write
-    )
-    with Replies(replies):
-        yield asyncio.create_task(writer.run()), stream, *pool.held
+    with Replies(replies) as entered:
+        sending = send_stream(
+            entered, lambda i, chunk, _: (i, chunk.token_ids, chunk.finish_reason), stream.write
+        )
+        yield asyncio.create_task(sending), stream, *pool.held
 
 
 async def add(generation, *tokens):

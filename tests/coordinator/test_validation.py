@@ -15,9 +15,9 @@ VOCAB_SIZE = 323
 MAX_MODEL_LEN = 100
 
 
-def validate(folder, **fields):
+def validate(folder, prompt=(7,), request_id=None, **options):
     validator = load_served_model("tiny", open_checkpoint(folder)).validator
-    return asyncio.run(validator.validate(Request(**{"prompt": [7], **fields}), MAX_MODEL_LEN))
+    return asyncio.run(validator.validate(Request([prompt], options, None, request_id), MAX_MODEL_LEN))[0]
 
 
 BAD_VALUES = {
@@ -30,7 +30,12 @@ BAD_VALUES = {
     "min_p": [-0.1, 1.01],
     "seed": [2**64, -(2**63) - 1, 0.5],
     "logprobs": [-1, 21],
-    "stop": [[""], ["a"] * 65, ["a" * 1025], [3], "abc", ["\udc80"]],
+    "stop": [[""], ["a"] * 65, ["a" * 1025], [3], 3, ["\udc80"]],
+    "logit_bias": [{VOCAB_SIZE: 1}, {"a": 1}, {7: math.nan}, {7: "1"}, [7]],
+    "allowed_token_ids": [[], [VOCAB_SIZE], [-1]],
+    "bad_words": [[""], "a", ["a"] * 1025, ["\udc80"]],
+    "thinking_token_budget": [-2, 0.5],
+    "no_such_option": [1],
     "ignore_eos": ["yes"],
     "request_id": ["a\nb", "a" * 129, 3],
 }
@@ -65,12 +70,15 @@ def test_output_is_limited_to_the_room_left(folder):
 
 
 def test_values_that_float32_cannot_hold_are_tamed(folder):
-    valid = validate(folder, temperature=1e-40, top_p=1e-300, top_k=2**40, seed=-1)
+    valid = validate(
+        folder, temperature=1e-40, top_p=1e-300, top_k=2**40, seed=-1, logit_bias={7: -math.inf}
+    ).sampling
+    assert valid.logit_bias == {7: -100}
     assert (valid.temperature, valid.top_p, valid.top_k, valid.seed) == (0, 1e-30, 0, 2**64 - 1)
 
 
 def test_a_request_without_a_seed_gets_its_own(folder):
-    assert validate(folder).seed != validate(folder).seed
+    assert validate(folder).sampling.seed != validate(folder).sampling.seed
 
 
 def test_ignore_eos_drops_only_the_models_stop_ids(folder):
@@ -81,7 +89,7 @@ def test_ignore_eos_drops_only_the_models_stop_ids(folder):
 def test_defaults_come_from_generation_config(folder):
     path = folder / "generation_config.json"
     path.write_text(json.dumps({"temperature": 0.6, "top_k": 20, "top_p": 0.9, "max_new_tokens": 5}))
-    valid = validate(folder, top_k=0)
+    valid = validate(folder, top_k=0).sampling
     assert (valid.temperature, valid.top_k, valid.top_p, valid.max_tokens) == (0.6, 0, 0.9, 5)
 
     path.write_text(json.dumps({"top_p": 2}))

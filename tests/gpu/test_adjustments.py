@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from moray_worker.contract.request import Adjustments, Request, Sampling
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.execution.grammars import Grammars
 from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import write_checkpoint
 from tests.support.oracle import Oracle
@@ -41,8 +41,6 @@ def test_prompt_logprobs(engine, folder):
 
 
 def test_adjustments_never_wait_for_the_device(engine, folder, monkeypatch):
-    grammars = Grammars(engine.runner.model.vocab_size)
-    grammars.load_tokenizer((folder / "tokenizer.json").read_text(), adjusting.STOPS)
     adjust = engine._adjust
 
     def strictly(step, logits):
@@ -53,8 +51,9 @@ def test_adjustments_never_wait_for_the_device(engine, folder, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(engine, "_adjust", strictly)
-    wanted = [adjusting.PENALISED, Adjustments(matcher=grammars.compile("start: /[a-z]{99}/"))]
     requests = [
-        Request(at, random_prompt(9), 8, Sampling(1.0), adjustments=each) for at, each in enumerate(wanted)
+        Request(0, random_prompt(9), 8, adjusting.PENALISED),
+        Request(1, random_prompt(9), 8, Sampling(temperature=1.0), grammar="start: /[a-z]{99}/"),
     ]
-    assert [len(reply.tokens) for reply in generate(engine, requests)] == [8, 8]
+    replies = generate(engine, requests, grammars=adjusting.grammars_for(engine, folder))
+    assert [len(reply.tokens) for reply in replies] == [8, 8]

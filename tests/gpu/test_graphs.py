@@ -14,6 +14,7 @@ import torch
 from moray_kernels import KernelOptions
 from moray_kernels.cuda.contest import Contest
 from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
 from moray_worker.layers.collectives import Group, join_group
@@ -95,7 +96,8 @@ def test_requests_meet_no_size_that_the_start_did_not(tmp_path, slots):
     model = str(write_checkpoint(tmp_path, "nemotron-h"))
     engine = start_engine(EngineSettings(model=model, kv_cache_tokens=16384, **limits))
     requests = [
-        Request(i, random_prompt(1 + i % 70), 1 + i, prompt_logprobs=0 if i % 3 else None) for i in range(110)
+        Request(i, random_prompt(1 + i % 70), 1 + i, Sampling(prompt_logprobs=0 if i % 3 else None))
+        for i in range(110)
     ]
     with patch.object(Contest, "winner", side_effect=AssertionError("a size was new")):
         assert [len(reply.tokens) for reply in generate(engine, requests)] == list(range(1, 111))

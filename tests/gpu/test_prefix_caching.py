@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from moray_worker.contract.request import Request, Sampling
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.cache_moves import CacheMoves
 from moray_worker.startup.start import start_engine
@@ -43,7 +44,7 @@ def engine(started, monkeypatch):
 
 
 def ask(engine, prompt, max_tokens, **fields):
-    return generate(engine, [Request(0, prompt, max_tokens, Sampling(logprobs=0), **fields)])[0]
+    return generate(engine, [Request(0, prompt, max_tokens, Sampling(logprobs=0, **fields))])[0]
 
 
 def evict_to_host(engine):

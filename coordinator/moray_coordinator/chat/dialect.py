@@ -14,7 +14,7 @@ from moray_coordinator.chat.reading.tags import THINK
 from moray_coordinator.chat.tool_schemas import Rigour, arguments_grammar
 from moray_coordinator.text.grammar import GrammarBuilder
 from moray_coordinator.text.template import ChatTemplate
-from moray_coordinator.text.tokenizer import Tokenizer
+from moray_coordinator.text.tokenizer import MAX_TOKENS, Tokenizer
 from moray_worker.contract.errors import StartupError
 
 # A template has the first whose sign it holds.
@@ -27,8 +27,8 @@ class Dialect:
     prompts: HarmonyPrompts | TemplatedPrompts
     replies: harmony.Harmony | ThinkTags
 
-    def encode(self, conversation: Conversation) -> list[int]:
-        return self.prompts.markup.encode(self.prompts.render(conversation))
+    def encode(self, conversation: Conversation, most: int = MAX_TOKENS) -> list[int]:
+        return self.prompts.markup.encode(self.prompts.render(conversation), most)
 
     def parser_maker(
         self, conversation: Conversation, prompt: Sequence[int], constrained: bool

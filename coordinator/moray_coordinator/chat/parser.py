@@ -1,9 +1,17 @@
 """What the output pipeline asks of a model's reply format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from moray_coordinator.chat.parts import Parts
+
+
+class ThoughtEnd(NamedTuple):
+    """The tokens that close a thought from outside, and sequences that would open another."""
+
+    closing: Sequence[int]
+    openings: Sequence[Sequence[int]]
 
 
 class Parser(ABC):

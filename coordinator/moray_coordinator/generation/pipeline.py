@@ -5,7 +5,8 @@ from collections.abc import Sequence, Set
 
 from moray_coordinator.chat.parser import Parser
 from moray_coordinator.chat.parts import Parts
-from moray_coordinator.generation.request import Chunk, FinishReason
+from moray_coordinator.generation.request import Chunk
+from moray_coordinator.replicas.generation import FinishReason
 
 
 class StopMatcher:
@@ -52,15 +53,20 @@ class OutputPipeline:
         parser: Parser | None = None,
         min_tokens: int = 0,
         keeps_stop: bool = False,
+        thinking_budget: int | None = None,
     ) -> None:
         """Without `token_bytes` the reply has no text."""
         self.reasoning_tokens = 0
+        self.is_out_of_thought = False  # It reads no more until `expect_closing`.
+        self._thinking_budget = thinking_budget if parser and thinking_budget != -1 else None
+        self._closing_tokens = 0
         self._token_bytes = token_bytes
         self._stop_token_ids = stop_token_ids
         self._parser = parser
         self._markers = parser.markers if parser else {}
         self._unusual_tokens = frozenset(stop_token_ids).union(self._markers)
         self._goes_token_by_token = bool(stops or (parser and parser.spells_markers))
+        self._goes_token_by_token |= self._thinking_budget is not None
         self._matcher = StopMatcher(stops, keeps_stop)
         self._keeps_stop = keeps_stop
         self._unstoppable_tokens = min_tokens
@@ -74,7 +80,8 @@ class OutputPipeline:
             self._feed_until_stop(chunk)
         else:
             self._read(tokens, chunk.parts)
-        chunk.finish_reason = chunk.finish_reason or ending
+        if not self.is_out_of_thought:
+            chunk.finish_reason = chunk.finish_reason or ending
         if chunk.finish_reason:
             self._end(chunk)
         if self._parser and self._parser.calls:
@@ -83,8 +90,21 @@ class OutputPipeline:
                 chunk.finish_reason = "tool_calls"
         return chunk
 
+    def expect_closing(self, tokens: int) -> None:
+        self.is_out_of_thought, self._closing_tokens = False, tokens
+
+    def _has_spent_budget(self) -> bool:
+        if self._thinking_budget is None or self.reasoning_tokens < self._thinking_budget:
+            return False
+        self._closing_tokens -= 1
+        is_open = self._parser is not None and self._parser.is_reasoning
+        return is_open and self._closing_tokens < 0 and not self._unfinished_character
+
     def _feed_until_stop(self, chunk: Chunk) -> None:
         for count, token in enumerate(chunk.token_ids, start=1):
+            if self._has_spent_budget():
+                chunk.token_ids, self.is_out_of_thought = chunk.token_ids[: count - 1], True
+                return
             new, is_stop_token = Parts(), token in self._stop_token_ids
             if self._parser and token in self._markers:
                 self._read([], new, final=True)

@@ -1,48 +1,56 @@
-"""The stream of chunks that every front end reads."""
+"""The chunks that every front end reads.
 
+with await coordinator.replies_to(request) as replies:
+    async for index, chunk in replies: ...
+"""
+
+import asyncio
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from copy import copy
-from types import TracebackType
+from dataclasses import dataclass, replace
+from functools import partial
 
 import structlog
 
 from moray_coordinator.errors import RequestError
 from moray_coordinator.generation.pipeline import OutputPipeline
-from moray_coordinator.generation.request import Chunk, FinishReason, ValidRequest
+from moray_coordinator.generation.request import Chunk, ValidRequest
 from moray_coordinator.metrics import Metrics
+from moray_coordinator.replicas.generation import FinishReason
 from moray_coordinator.replicas.pool import ReplicaPool
 
 log = structlog.get_logger()
 
+# A call with thousands of replies, or a reader that fell far behind, must not keep the event loop.
+_CHUNKS_IN_A_TURN = 16
+_MOST_LOGPROBS_IN_A_CHUNK = 128
+
 
 class Reply:
-    """Entering it submits the request, and leaving it frees the request, finished or not.
-
-    with coordinator.reply_to(request) as reply:
-        async for chunk in reply: ...
-    """
+    """One sample of one prompt."""
 
     def __init__(
         self, request: ValidRequest, pool: ReplicaPool, pipeline: OutputPipeline, metrics: Metrics
     ) -> None:
         self.request = request
+        self.pipeline = pipeline
         self.completion_tokens = 0
         self._pool = pool
-        self._pipeline = pipeline
         self._metrics = metrics
         self._first_token_at = self._last_token_at = 0.0
         self._finish_reason: FinishReason | None = None
 
-    def __enter__(self) -> "Reply":
-        self._generation = self._pool.submit(self.request)
-        log.debug("request started", request_id=self.request.request_id, tokens=len(self.request.prompt))
-        return self
+    def submit(self, listener: Callable[[], None]) -> None:
+        self.generation = self._pool.submit(self.request)
+        self.generation.listener = listener
+        log.debug("request started", request_id=self.request.label, tokens=len(self.request.prompt))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._pool.release(self._generation)
-        self._generation.listener = None  # It refers to this reply, and a cycle would wait for the collector.
-        about = {"request_id": self.request.request_id, "tokens": self.completion_tokens}
+    def release(self, error: BaseException | None) -> None:
+        self._pool.release(self.generation)
+        self.generation.listener = None  # It refers to this reply, and a cycle would wait for the collector.
+        about = {"request_id": self.request.label, "tokens": self.completion_tokens}
         if isinstance(error, RequestError):
             log.warning("request failed", **about, cause=str(error))
         else:
@@ -50,77 +58,64 @@ class Reply:
             if not self._finish_reason:
                 self._metrics.successes["abort"] += 1
 
-    def pace_for_grpc(self, listener: Callable[[], None] | None = None) -> None:
-        """Says that each chunk will be a gRPC message, which the pacer has to space out.
-
-        A `listener` is called whenever it is time for `take_chunk`. The reply can then not be iterated.
-        """
-        self._generation.streams_over_grpc = True
-        self._generation.listener = listener
-
     def abort(self) -> None:
         """Ends the reply from outside. Its reader gets the tokens so far, and that finish reason."""
-        if self._generation.ending is None:
-            self._pool.release(self._generation)
-            self._generation.end("abort")
+        if self.generation.ending is None:
+            self._pool.release(self.generation)
+            self.generation.end("abort")
 
     @property
-    def has_ended(self) -> bool:
-        """No more tokens will come, though some may be unread."""
-        return self._generation.ending is not None
+    def has_begun(self) -> bool:
+        return bool(self.completion_tokens or self._finish_reason)
 
     @property
-    def reasoning_tokens(self) -> int:
-        return self._pipeline.reasoning_tokens
+    def has_news(self) -> bool:
+        unread = len(self.generation.tokens) > self.completion_tokens
+        return not self._finish_reason and (unread or self.generation.ending is not None)
 
-    @property
-    def cached_tokens(self) -> int:
-        """Prompt tokens that came from the prefix cache. Known from the first chunk on."""
-        return self._generation.cached_tokens
-
-    def __aiter__(self) -> "Reply":
-        return self
-
-    async def __anext__(self) -> Chunk:
-        if self._finish_reason:
-            raise StopAsyncIteration
-        while True:
-            await self._generation.wait_for_news()
-            if chunk := self.take_chunk():
-                self.count_as_sent(chunk)
-                return chunk
-
-    def take_chunk(self) -> Chunk | None:
-        """What is new, if anything is."""
-        generation, read = self._generation, self.completion_tokens
-        tokens, ending = generation.tokens[read:].tolist(), generation.ending
-        if self._finish_reason or not (tokens or ending):
-            return None
+    def take_chunk(self) -> Chunk:
+        generation, read = self.generation, self.completion_tokens
+        end = read + _MOST_LOGPROBS_IN_A_CHUNK if generation.logprobs else len(generation.tokens)
+        tokens = generation.tokens[read:end].tolist()
+        ending = generation.ending if end >= len(generation.tokens) else None
         if isinstance(ending, RequestError):
             if not tokens:
                 raise ending
             ending = None  # The tokens that came before the failure go out first.
-        chunk = self._pipeline.feed(tokens, ending)
-        self.completion_tokens += len(chunk.token_ids)
+        chunk = self.pipeline.feed(tokens, ending)
+        count = len(chunk.token_ids)
+        self.completion_tokens += count
         self._finish_reason = chunk.finish_reason
         if generation.logprobs:
-            chunk.logprobs = generation.logprobs[: len(chunk.token_ids)]
-            generation.logprobs.clear()
-        if not read:
-            chunk.prompt_logprobs = generation.prompt_logprobs
+            chunk.logprobs = generation.logprobs[:count]
+            del generation.logprobs[:count]
+        if self.pipeline.is_out_of_thought:
+            self._close_thought()
+            if not count:
+                return self.take_chunk()
+        if chunk.finish_reason and generation.ending is None:  # A stop string. The call may go on for long.
+            self._pool.release(generation)
+        self._measure(count, not read)
         return chunk
 
-    def count_as_sent(self, chunk: Chunk) -> None:
-        """Puts the chunk that was taken last into the metrics."""
-        tokens = len(chunk.token_ids)
-        self._measure(tokens, tokens == self.completion_tokens)
+    def _close_thought(self) -> None:
+        """Drops what the model went on to think, and has it carry on from the closing tokens instead."""
+        request, kept = self.request, self.completion_tokens
+        assert request.thought_end
+        closing = request.thought_end.closing[: request.max_tokens - kept]
+        self.pipeline.expect_closing(len(closing))
+        self._pool.release(self.generation)
+        self.generation.rewind(
+            kept, closing, replace(request, barred=[*request.barred, *request.thought_end.openings])
+        )
+        self._pool.resubmit(self.generation)
 
     def _measure(self, tokens: int, is_first: bool) -> None:
         metrics, now = self._metrics, time.monotonic()
         if is_first:
             self._first_token_at = now
             metrics.count_start(
-                len(self.request.prompt), now - self.request.arrived_at, self._generation.queued_seconds
+                len(self.request.prompt), now - self.request.arrived_at, self.generation.queued_seconds
             )
         elif tokens:
             metrics.between_tokens.observe((now - self._last_token_at) / tokens, tokens)
@@ -130,12 +125,98 @@ class Reply:
             seconds = now - self.request.arrived_at, now - self._first_token_at
             metrics.count_end(self._finish_reason, self.completion_tokens, *seconds)
 
-    async def whole(self) -> Chunk:
-        """The joined stream."""
-        joined = JoinedChunks()
-        async for chunk in self:
-            joined.add(chunk)
-        return joined.whole()
+
+@dataclass(slots=True)
+class Usage:
+    """So far. The samples of a prompt count it once."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class Replies:
+    """A call's replies: the `n` samples of each prompt in turn. One's failure fails the call.
+
+    Entering it submits all of them or none, and leaving it frees them, finished or not.
+    """
+
+    def __init__(self, replies: Sequence[Reply]) -> None:
+        self.all = replies
+        self.request_id = replies[0].request.label
+        self.sampling = replies[0].request.sampling
+        self.usage = Usage(sum(len(reply.request.prompt) for reply in replies[:: self.sampling.n]))
+        self.unfinished = len(replies)
+        self.with_news: OrderedDict[int, None] = OrderedDict()  # Indices, in the order of their news.
+        self._heard = asyncio.Event()
+        self.listener: Callable[[], None] = self._heard.set  # Called when it is time for `take`.
+        self._submitted = self._taken_in_a_row = 0
+
+    def __enter__(self) -> "Replies":
+        try:
+            for index, reply in enumerate(self.all):
+                reply.submit(partial(self._hear, index))
+                self._submitted += 1
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.listener = self._heard.set
+        for reply in self.all[: self._submitted]:
+            reply.release(error)
+
+    def take(self) -> tuple[int, Chunk] | None:
+        """The next chunk that is ready, with the index of its reply."""
+        samples, scores_prompt = self.sampling.n, self.sampling.prompt_logprobs is not None
+        while self.with_news:
+            index, _ = self.with_news.popitem(last=False)
+            reply, first = self.all[index], self.all[index - index % samples]
+            # Only a prompt's first sample scores it, so the others wait for that one.
+            if not reply.has_news or (scores_prompt and reply is not first and not first.has_begun):
+                continue
+            had_begun, reasoned = reply.has_begun, reply.pipeline.reasoning_tokens
+            chunk = reply.take_chunk()
+            self.usage.completion_tokens += len(chunk.token_ids)
+            self.usage.reasoning_tokens += reply.pipeline.reasoning_tokens - reasoned
+            if not had_begun:
+                chunk.prompt_logprobs = first.generation.prompt_logprobs
+            if not had_begun and reply is first:
+                self.usage.cached_tokens += reply.generation.cached_tokens
+                self.with_news.update(dict.fromkeys(range(index + 1, index + samples)))
+            if chunk.finish_reason:
+                self.unfinished -= 1
+            elif reply.has_news:
+                self.with_news[index] = None
+            return index, chunk
+        return None
+
+    def __aiter__(self) -> "Replies":
+        return self
+
+    async def __anext__(self) -> tuple[int, Chunk]:
+        self._taken_in_a_row += 1
+        if self._taken_in_a_row % _CHUNKS_IN_A_TURN == 0:
+            await asyncio.sleep(0)
+        while self.unfinished:
+            if taken := self.take():
+                return taken
+            self._taken_in_a_row = 0
+            self._heard.clear()
+            await self._heard.wait()
+        raise StopAsyncIteration
+
+    async def wholes(self) -> list[Chunk]:
+        joined = [JoinedChunks() for _ in self.all]
+        async for index, chunk in self:
+            joined[index].add(chunk)
+        return [each.whole() for each in joined]
+
+    def _hear(self, index: int) -> None:
+        self.with_news[index] = None
+        self.listener()
 
 
 class JoinedChunks:

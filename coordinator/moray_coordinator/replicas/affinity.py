@@ -9,8 +9,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.replicas.link import ReplicaLink
+from moray_worker.contract.request import Request
 
 _BLOCK_TOKENS = 64
 _MOST_BLOCKS = 2**18
@@ -23,10 +23,10 @@ class PrefixAffinity:
     def __init__(self) -> None:
         self._sent: WeakKeyDictionary[ReplicaLink, OrderedDict[int, None]] = WeakKeyDictionary()
 
-    def choose(self, links: Sequence[ReplicaLink], request: ValidRequest) -> ReplicaLink:
+    def choose(self, links: Sequence[ReplicaLink], request: Request) -> ReplicaLink:
         """The least busy of those that have the most of the prompt and can take it."""
         idlest = min(links, key=_load)
-        if len(links) == 1 or request.skip_prefix_cache or not idlest.info.prefix_cache_tokens:
+        if len(links) == 1 or request.sampling.skip_prefix_cache or not idlest.info.prefix_cache_tokens:
             return idlest
         blocks = _block_hashes(request)
         able = [link for link in links if link is idlest or not _is_overloaded(link, idlest)]
@@ -59,10 +59,10 @@ def _is_overloaded(link: ReplicaLink, idlest: ReplicaLink) -> bool:
     return would_queue or _load(link) >= _TOLERATED_RATIO * _load(idlest) + _TOLERATED_REQUESTS
 
 
-def _block_hashes(request: ValidRequest) -> list[int]:
+def _block_hashes(request: Request) -> list[int]:
     """One for each whole block of the prompt, covering the salt and every token up to the block's end."""
     tokens = array("i", request.prompt)
-    hashes = [hash(request.cache_salt)]
+    hashes = [hash(request.sampling.cache_salt)]
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], tokens[end - _BLOCK_TOKENS : end].tobytes())))
     return hashes[1:]

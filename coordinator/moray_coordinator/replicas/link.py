@@ -1,26 +1,30 @@
 """The gRPC stream to one replica."""
 
 import asyncio
+from array import array
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import grpc
 
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestError
-from moray_coordinator.generation.request import FinishReason, TokenLogprobs, ValidRequest
+from moray_coordinator.histogram import TOKEN_BOUNDS, Histogram
 from moray_coordinator.keyed_channel import KeyedChannel
-from moray_coordinator.metrics import TOKEN_BOUNDS, Histogram
-from moray_coordinator.replicas.generation import Generation
+from moray_coordinator.replicas.generation import FinishReason, Generation
 from moray_coordinator.replicas.watchdog import Watchdog
 from moray_protos import replica_pb2 as pb
 from moray_protos.replica_pb2_grpc import ReplicaStub
 from moray_worker.contract.errors import StartupError
+from moray_worker.contract.request import Logprobs
+from moray_worker.contract.sampling import Sampling
 
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20), ("grpc.enable_http_proxy", 0)]
 _CONNECT_SECONDS = 60
 _WATCH_SECONDS = 0.25
-_TOKENS_PER_MESSAGE = 2**20
-_NO_ADJUSTMENTS = pb.Adjustments(repetition_penalty=1)
+_BYTES_PER_MESSAGE = 2**19  # Streams wait while one is written.
+_BYTES_FOR_A_SUBMISSION = 2**10  # Its fixed cost, as if it were this much longer.
+_REPLICAS_OPTIONS = {name: vars(Sampling())[name] for name in pb.Sampling.DESCRIPTOR.fields_by_name}
 
 
 class ReplicaLink:
@@ -114,14 +118,17 @@ class ReplicaLink:
         commands = pb.Commands(cancellations=self._cancellations)
         self._cancellations = []
         commands.reset_prefix_cache, self._resets_prefix_cache = self._resets_prefix_cache, False
-        tokens = 0
-        while self._unsent and tokens < _TOKENS_PER_MESSAGE:
+        size = 0
+        grammars: dict[str, int] = {}
+        while self._unsent and size < _BYTES_PER_MESSAGE:
             generation = self._unsent.pop(next(iter(self._unsent)))
-            commands.submissions.append(_submission(generation))
-            tokens += len(generation.request.prompt) + len(generation.tokens)
-            tokens += len(generation.request.grammar) + len(
-                generation.request.logit_bias
-            )  # They take room too.
+            submission = commands.submissions.add(**_submission(generation))
+            if grammar := generation.request.grammar:
+                submission.grammar = grammars.setdefault(grammar, len(grammars))
+            size += (
+                submission.ByteSize() + _BYTES_FOR_A_SUBMISSION + (len(grammar) if submission.grammar else 0)
+            )
+        commands.grammars.extend(grammars)
         if not self._unsent:
             self._has_commands.clear()
         return commands
@@ -141,7 +148,7 @@ class ReplicaLink:
             if (generation := find(generation_id)) and not generation.tokens:
                 generation.cached_tokens = count
         for generation_id, seconds in update.queued_seconds.items():
-            if generation := find(generation_id):
+            if (generation := find(generation_id)) and not generation.tokens:
                 generation.queued_seconds = seconds
         for scored in update.prompt_logprobs:
             if generation := find(scored.id):
@@ -161,45 +168,25 @@ class ReplicaLink:
             self.watchdog.hear(update.heartbeat)
 
 
-def _submission(generation: Generation) -> pb.Submission:
-    request = generation.request
-    return pb.Submission(
-        id=generation.id,
-        request_id=request.request_id,
-        prompt=request.prompt,
-        generated=generation.tokens,
-        max_tokens=request.max_tokens,
-        stop_token_ids=sorted(request.stop_token_ids),
-        adjustments=_adjustments(request),
-        prompt_logprobs=None if generation.tokens else request.prompt_logprobs,
-        cache_salt=request.cache_salt,
-        skip_prefix_cache=request.skip_prefix_cache,
-        snapshot_positions=request.snapshot_positions,
-        sampling=pb.Sampling(
-            temperature=request.temperature,
-            top_k=request.top_k,
-            top_p=request.top_p,
-            min_p=request.min_p,
-            seed=request.seed,
-            logprobs=request.logprobs,
-        ),
-    )
+def _submission(generation: Generation) -> dict[str, Any]:
+    request, asked = generation.request, vars(generation.request.sampling)
+    return {
+        "id": generation.id,
+        "request_id": request.label,
+        "prompt": request.prompt,
+        "generated": generation.tokens,
+        "max_tokens": request.max_tokens,
+        "stop_token_ids": sorted(request.stop_token_ids),
+        "snapshot_positions": request.snapshot_positions,
+        "barred": [{"ids": ids} for ids in request.barred],
+        "sampling": {name: asked[name] for name, usual in _REPLICAS_OPTIONS.items() if asked[name] != usual},
+    }
 
 
-def _adjustments(request: ValidRequest) -> pb.Adjustments | None:
-    adjustments = pb.Adjustments(
-        logit_bias=request.logit_bias,
-        repetition_penalty=request.repetition_penalty,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
-        min_tokens=request.min_tokens,
-        grammar=request.grammar,
-    )
-    return None if adjustments == _NO_ADJUSTMENTS else adjustments
-
-
-def _logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
-    return TokenLogprobs(entry.logprob, entry.top_tokens[:], entry.top_logprobs[:])
+def _logprobs(entry: pb.TokenLogprobs) -> Logprobs:
+    if not entry.top_tokens:
+        return Logprobs(entry.logprob, (), ())
+    return Logprobs(entry.logprob, array("i", entry.top_tokens), array("f", entry.top_logprobs))
 
 
 def _outcome(ending: pb.Ending) -> FinishReason | RequestError:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import structlog
 
 from moray_coordinator.errors import GenerationFailed, Overloaded, Unavailable
-from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.replicas.affinity import PrefixAffinity
 from moray_coordinator.replicas.blame import Blame
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pacer import Pacer
 from moray_protos.replica_pb2 import ReplicaInfo, Tokenizer
+from moray_worker.contract.request import Request
 
 log = structlog.get_logger()
 
@@ -93,7 +93,7 @@ class ReplicaPool:
             if generation.ending is None:
                 generation.end(Unavailable(_STOPPING))
 
-    def submit(self, request: ValidRequest) -> Generation:
+    def submit(self, request: Request) -> Generation:
         if self.stopping:
             raise Unavailable(_STOPPING)
         if not self.links and not self._failover_seconds:
@@ -101,13 +101,17 @@ class ReplicaPool:
         if len(self.open_generations) >= self._max_open_requests:
             raise Overloaded(f"{self._max_open_requests} requests are open, which is the server's limit")
         generation = Generation(request, self._pacer)
+        self.resubmit(generation)
+        return generation
+
+    def resubmit(self, generation: Generation) -> None:
+        """For one that was admitted once, and is on no replica."""
         self.open_generations.add(generation)
         if self.links:
-            self._affinity.choose(self.links, request).submit(generation)
+            self._affinity.choose(self.links, generation.request).submit(generation)
         else:
             self.held[generation] = time.monotonic()
             self._place_held()
-        return generation
 
     def reset_prefix_cache(self) -> None:
         """No request submitted after this finds what was cached before it."""

@@ -10,6 +10,7 @@ from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.json_values import checked_json
 
 MAX_CONSTRAINT_BYTES = 2**20
+ANY_OBJECT = {"type": "object"}
 
 # Given free white space, a model can fill the whole context with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -46,9 +47,6 @@ class GrammarBuilder:
         return self._part(json_schema=schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
 
     def constraint(self, constraint: Constraint) -> str:
-        from llguidance import LLMatcher
-        from llguidance.gbnf_to_lark import any_to_lark
-
         kind, value, field = constraint
         checked_json(field, value, MAX_CONSTRAINT_BYTES)
         if kind == "json_schema":
@@ -61,28 +59,12 @@ class GrammarBuilder:
             return self._part(lark_grammar="start: CHOICE\nCHOICE: " + " | ".join(map(self.literal, value)))
         if not isinstance(value, str):
             raise InvalidRequest(field, "must be text")
-        if kind == "regex":
-            return self._part(
-                lark_grammar=json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0]["lark_grammar"]
-            )
-        try:
-            return self._part(lark_grammar=any_to_lark(value))
-        except Exception as error:  # The converter raises nothing narrower.
-            raise InvalidRequest(field, f"cannot be used: {error!s:.300}") from None
+        return self._part(regex=value) if kind == "regex" else self._part(lark_or_gbnf=value)
 
-    def finish(self, field: str, expression: str) -> str:
-        """The grammar, once it is known to compile. That takes long enough to belong in a thread."""
-        from llguidance import LLMatcher
-
+    def draft(self, expression: str) -> str:
+        """For `grammar_check` to finish."""
         frame = {"lark_grammar": "\n".join([f"start: {expression}", *self._rules])}
-        grammar = json.dumps({"grammars": [frame, *self._parts]}, ensure_ascii=False)
-        try:
-            problem = LLMatcher.validate_grammar(grammar)
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise InvalidRequest(field, f"cannot be used: {' '.join(problem[:300].split())}")
-        return grammar
+        return json.dumps({"grammars": [frame, *self._parts]}, ensure_ascii=False)
 
     def _part(self, **definition: Any) -> str:
         name = f"part_{len(self._parts)}"

@@ -1,32 +1,33 @@
 """Limits on JSON that a client supplies, whichever protocol carried it."""
 
 import json
+import math
+import re
 from typing import Any
 
 from moray_coordinator.errors import InvalidRequest
 
 MAX_NESTING = 128
+MAX_VALUES = 2**21
+MAX_COSTLY_VALUES = 2**19  # All but whole numbers and nulls.
+
 _CONTAINERS = frozenset((dict, list))
-
-
-def check_nesting(field: str, value: Any) -> None:
-    level = [value] if type(value) in _CONTAINERS else []
-    for _ in range(MAX_NESTING):
-        groups = [each.values() if isinstance(each, dict) else each for each in level]
-        # The first test passes over a long list of token ids at C's speed.
-        groups = [group for group in groups if not _CONTAINERS.isdisjoint(map(type, group))]
-        level = [item for group in groups for item in group if type(item) in _CONTAINERS]
-        if not level:
-            return
-    raise InvalidRequest(field, f"is nested more than {MAX_NESTING} levels deep")
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
 def parse_json(field: str, text: str) -> Any:
+    is_long = len(text) > MAX_COSTLY_VALUES
+    if is_long:
+        _check_counts(field, text)
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        # Other threads get their turn only while Python code runs, which this lambda is.
+        whole = (lambda digits: int(digits)) if is_long else None
+        value = json.loads(text, parse_int=whole, parse_float=_finite, parse_constant=_finite)
+    except ValueError as error:
         raise InvalidRequest(field, f"is not valid JSON: {error}") from None
-    check_nesting(field, value)
+    except RecursionError:
+        raise InvalidRequest(field, f"is nested more than {MAX_NESTING} levels deep") from None
+    _check_nesting(field, value)
     return value
 
 
@@ -40,3 +41,30 @@ def checked_json(field: str, value: Any, most_bytes: int) -> str:
     if size > most_bytes:
         raise InvalidRequest(field, f"takes {size} bytes, and the limit is {most_bytes}")
     return text
+
+
+def _check_counts(field: str, text: str) -> None:
+    """Before parsing, since three bytes of text can become sixty of memory."""
+    outside, strings = _STRING.subn("", text, MAX_COSTLY_VALUES + 1)
+    if strings + sum(map(outside.count, "[{.eE")) > MAX_COSTLY_VALUES:
+        raise InvalidRequest(field, f"holds over {MAX_COSTLY_VALUES} values other than whole numbers")
+    if outside.count(",") >= MAX_VALUES:
+        raise InvalidRequest(field, f"holds over {MAX_VALUES} values")
+
+
+def _check_nesting(field: str, value: Any) -> None:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(MAX_NESTING):
+        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        # The first test passes over a long list of token ids at C's speed.
+        nested = (group for group in groups if not _CONTAINERS.isdisjoint(map(type, group)))
+        level = [item for group in nested for item in group if type(item) in _CONTAINERS]
+        if not level:
+            return
+    raise InvalidRequest(field, f"is nested more than {MAX_NESTING} levels deep")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number

@@ -9,7 +9,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from moray_coordinator.text.tokenizer import Tokenizer
+from moray_coordinator.text.pieces import TooManyTokens
+from moray_coordinator.text.tokenizer import MAX_TOKENS, Tokenizer
 
 # No client can guess these, and they pass unchanged through filters such as tojson and trim.
 _OWN, _TEXT = secrets.token_hex(16), secrets.token_hex(16)
@@ -62,7 +63,9 @@ class Markup:
             return {self.shield(key): self.shield(item) for key, item in value.items()}
         return value
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, most: int = MAX_TOKENS) -> list[int]:
+        """Raises TooManyTokens soon after `most`."""
+        ids = self._tokenizer.encode(unmarked(text), add_special_tokens=False, most=most)
         runs: list[tuple[list[str], str]] = []  # Text, and the special token that follows it.
         plain: list[str] = []
         spells_tokens = _TEXT in text
@@ -74,11 +77,13 @@ class Markup:
                 plain.append(piece)
                 spells_tokens |= special
         if not spells_tokens:
-            return self._tokenizer.encode(unmarked(text), add_special_tokens=False)
+            return ids
         ids = []
         for pieces, token in [*runs, (plain, "")]:
-            ids += self._tokenizer.encode_literally(unmarked("".join(pieces)))
+            ids += self._tokenizer.encode_literally(unmarked("".join(pieces)), most)
             ids += self._tokenizer.encode(token, add_special_tokens=False)
+            if len(ids) > most:
+                raise TooManyTokens(len(ids), most, is_exact=False)
         return ids
 
     def _is_token(self, spelling: str, before: str) -> bool:

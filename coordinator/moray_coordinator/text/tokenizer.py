@@ -9,7 +9,10 @@ from typing import Any
 
 import tokenizers
 
+from moray_coordinator.text.pieces import encode_in_pieces, pieces_of
 from moray_worker.contract.errors import StartupError
+
+MAX_TOKENS = 2**22
 
 
 class Tokenizer:
@@ -24,10 +27,12 @@ class Tokenizer:
         # With no vocabulary of its own, this one finds the special tokens in a text and does nothing else.
         self._special_finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"": 0}, unk_token=""))
         self._special_finder.add_special_tokens(special)
+        framed = self._tokenizer.encode("a")  # What it adds to a text, such as BOS.
+        own = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
+        self._before, self._after = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
 
         vocabulary = self._tokenizer.get_vocab()
         to_bytes = _piece_decoder(self._tokenizer.decoder)
-        self.longest_token_length = max(map(len, vocabulary))
         # What each token adds to a reply: nothing, for special tokens and padding.
         self.token_bytes = [b""] * vocab_size
         for piece, token_id in vocabulary.items():
@@ -44,21 +49,27 @@ class Tokenizer:
         for spelling, token_id in self.added_token_ids.items():
             self.spelled_bytes[token_id] = spelling.encode()
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(
+        self, text: str, add_special_tokens: bool, most: int = MAX_TOKENS, last: int | None = None
+    ) -> list[int]:
+        """Raises TooManyTokens soon after `most`. With `last`, it may leave out all but that many."""
+        ids = encode_in_pieces(self._tokenizer, text, most, last)
+        return [*self._before, *ids, *self._after] if add_special_tokens else ids
 
-    def encode_literally(self, text: str) -> list[int]:
+    def encode_literally(self, text: str, most: int = MAX_TOKENS) -> list[int]:
         """Encodes the spelling of a special token as ordinary text."""
-        return self._literal_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return encode_in_pieces(self._literal_tokenizer, text, most)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
     def split_at_special_tokens(self, text: str) -> Iterator[tuple[str, bool]]:
         """The pieces of `text`, each with whether it spells a special token."""
-        found = self._special_finder.encode_batch([text], add_special_tokens=False)[0]
-        for kind, (start, end) in zip(found.ids, found.offsets, strict=True):
-            yield text[start:end], kind != 0
+        for piece in pieces_of(self._tokenizer, text):
+            some = text[piece.start : piece.end]
+            found = self._special_finder.encode_batch([some], add_special_tokens=False)[0]
+            for kind, (start, end) in zip(found.ids, found.offsets, strict=True):
+                yield some[start:end], kind != 0
 
     @cached_property
     def _literal_tokenizer(self) -> tokenizers.Tokenizer:

@@ -7,16 +7,26 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moray_worker.contract.request import Adjustments, Request, Sampling
-from moray_worker.execution.grammars import Grammars
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
+from moray_worker.execution.grammars.supervisor import Grammars
 from tests.worker.execution.driving import generate, random_prompt
 
 STOPS = (2, 4)
-PENALISED = Adjustments({7: 3.0, 8: -2.5, 2: 100.0}, 1.3, 0.4, 0.7, min_tokens=12)
+PENALISED = Sampling(
+    logit_bias={7: 3.0, 8: -2.5, 2: 100.0},
+    repetition_penalty=1.3,
+    frequency_penalty=0.4,
+    presence_penalty=0.7,
+    min_tokens=12,
+    temperature=0.5,
+    seed=1,
+    logprobs=0,
+)
 
 
 def adjusted_by_hand(logits, request, output):
-    wanted, counts = request.adjustments, Counter(output)
+    wanted, counts = request.sampling, Counter(output)
     logits = logits.clone()
     for token, bias in wanted.logit_bias.items():
         logits[token] += bias
@@ -32,7 +42,7 @@ def adjusted_by_hand(logits, request, output):
 def check_penalties(engine):
     """Beside a plain request, and resumed from tokens that were generated elsewhere."""
     sampling = Sampling(temperature=0.5, seed=1, logprobs=0)
-    first = Request(1, random_prompt(90), 20, sampling, STOPS, adjustments=PENALISED)
+    first = Request(1, random_prompt(90), 20, PENALISED, STOPS)
     requests = [Request(0, random_prompt(9), 14, sampling), first, replace(first, id=2, generated=[7, 7, 9])]
     adjust, seen = engine._adjust, {0: [], 1: [], 2: []}
 
@@ -61,22 +71,25 @@ def check_penalties(engine):
     assert not engine.scheduler.adjusted
 
 
+def grammars_for(engine, folder):
+    grammars = Grammars(engine.scheduler, engine.runner.model.vocab_size)
+    grammars.load_tokenizer((folder / "tokenizer.json").read_text(), STOPS)
+    return grammars
+
+
 def check_grammar(engine, folder):
     from tokenizers import Tokenizer
 
     tokenizer, pattern = Tokenizer.from_file(str(folder / "tokenizer.json")), "[0-9]{4}-(the|é){3}"
-    grammars = Grammars(engine.runner.model.vocab_size)
-    grammars.load_tokenizer(tokenizer.to_str(), STOPS)
 
     def constrained(seed, generated=()):
-        adjustments = Adjustments(matcher=grammars.compile(f"start: /{pattern}/", generated))
-        return Request(
-            seed, random_prompt(5), 30, Sampling(1.0, seed=seed), STOPS, generated, adjustments=adjustments
-        )
+        sampling = Sampling(temperature=1.0, seed=seed)
+        return Request(seed, random_prompt(5), 30, sampling, STOPS, generated, grammar=f"start: /{pattern}/")
 
-    plain = Request(9, random_prompt(7), 6, Sampling(1.0, seed=9))
+    plain = Request(9, random_prompt(7), 6, Sampling(temperature=1.0, seed=9))
     begun = tokenizer.encode("123").ids
-    free, *bound, resumed = generate(engine, [plain, constrained(1), constrained(2), constrained(3, begun)])
+    requests = [plain, constrained(1), constrained(2), constrained(3, begun)]
+    free, *bound, resumed = generate(engine, requests, grammars=grammars_for(engine, folder))
     for tokens in (*(reply.tokens for reply in bound), begun + resumed.tokens):
         assert re.fullmatch(pattern, tokenizer.decode(tokens)) and tokens[-1] in STOPS
     assert not tokenizer.decode(free.tokens)[:4].isdigit()
@@ -95,7 +108,8 @@ def prompt_logprobs(engine, requests):
 
 def check_prompt_logprobs(engine, oracle, tolerance, lengths=(1, 2, 150, 65)):
     requests = [
-        Request(at, random_prompt(length), 3, prompt_logprobs=at) for at, length in enumerate(lengths)
+        Request(at, random_prompt(length), 3, Sampling(prompt_logprobs=at))
+        for at, length in enumerate(lengths)
     ]
     for request, scores in zip(requests, prompt_logprobs(engine, requests), strict=True):
         expected = oracle.logprobs(request.prompt)
@@ -103,5 +117,7 @@ def check_prompt_logprobs(engine, oracle, tolerance, lengths=(1, 2, 150, 65)):
         for position, (own, top_tokens, top) in scores.items():
             row = expected[position - 1]
             assert own == pytest.approx(float(row[request.prompt[position]]), abs=tolerance)
-            assert top == pytest.approx(row.topk(request.prompt_logprobs).values.tolist(), abs=tolerance)
+            assert top == pytest.approx(
+                row.topk(request.sampling.prompt_logprobs).values.tolist(), abs=tolerance
+            )
             assert top == pytest.approx(row[top_tokens].tolist(), abs=tolerance)

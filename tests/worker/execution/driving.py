@@ -9,7 +9,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from moray_worker.contract.request import Request, Sampling
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.capacity import graph_capacities
@@ -56,12 +57,15 @@ def fresh_runner(old, limits):
     return runner
 
 
-def generate(engine, requests, before_step=lambda: None):
+def generate(engine, requests, before_step=lambda: None, grammars=None):
     """Run `requests` together, and return their replies in the same order."""
-    replies = {request.id: Reply(ending=engine.scheduler.submit(request)) for request in requests}
-    while engine.busy:
+    replies = {
+        request.id: Reply(ending=(grammars or engine.scheduler).submit(request)) for request in requests
+    }
+    while engine.busy or (grammars and grammars.busy):
         before_step()
         output = engine.step()
+        output.endings += grammars.tend() if grammars else []
         for request_id, token in zip(output.ids, output.tokens, strict=True):
             replies[request_id].tokens.append(token)
         for index, (logprob, top_tokens, top_logprobs) in output.logprobs.items():

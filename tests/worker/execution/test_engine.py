@@ -5,7 +5,8 @@ import torch
 
 from moray_kernels import PAGE_TOKENS
 from moray_worker.contract.errors import StartupError
-from moray_worker.contract.request import Reason, Request, Sampling
+from moray_worker.contract.request import Reason, Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.timing import TimingError, time_decode
 from moray_worker.scheduling import pools
@@ -64,7 +65,7 @@ def test_seeded_output_survives_batching_preemption_and_resuming(hybrid):
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
 def test_each_filter_reaches_its_own_row(hybrid, narrow):
     hot = Sampling(temperature=50.0, seed=3)
-    samplings = Sampling(), replace(hot, **narrow), hot
+    samplings = Sampling(), hot.model_copy(update=narrow), hot
     requests = [Request(i, [5, 6], 8, sampling) for i, sampling in enumerate(samplings)]
     greedy, filtered, free = (reply.tokens for reply in generate(hybrid.engine, requests))
     assert greedy == filtered != free
@@ -72,7 +73,9 @@ def test_each_filter_reaches_its_own_row(hybrid, narrow):
 
 def test_rows_get_as_many_logprobs_as_they_ask_for(hybrid):
     prompt = random_prompt(6)
-    requests = [Request(i, prompt, 1, Sampling(0.7, logprobs=n)) for i, n in enumerate((None, 20, 0, 3))]
+    requests = [
+        Request(i, prompt, 1, Sampling(temperature=0.7, logprobs=n)) for i, n in enumerate((None, 20, 0, 3))
+    ]
     silent, *asking = generate(hybrid.engine, requests)
     assert silent.logprobs == []
     expected = hybrid.oracle.logprobs(prompt)[-1]

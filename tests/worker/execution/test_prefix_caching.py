@@ -6,14 +6,17 @@ import pytest
 import torch
 
 from moray_worker.contract.errors import StartupError
-from moray_worker.contract.request import Request, Sampling
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.execution.timing import time_decode
 from moray_worker.startup.start import start_engine
 from tests.worker.execution.driving import assert_greedy_like, generate, random_prompt, with_limits
 
 
-def greedy(prompt, max_tokens=5, request_id=0, **fields):
-    return Request(request_id, prompt, max_tokens, Sampling(logprobs=0), **fields)
+def greedy(prompt, max_tokens=5, request_id=0, skip_prefix_cache=False, **fields):
+    return Request(
+        request_id, prompt, max_tokens, Sampling(logprobs=0, skip_prefix_cache=skip_prefix_cache), **fields
+    )
 
 
 def ask(family, engine, *requests):
@@ -66,7 +69,9 @@ def test_requests_that_arrive_together_share_their_header(family):
 
 
 def test_samples_of_one_prompt_draw_what_they_would_alone(family):
-    requests = [Request(seed, random_prompt(40), 8, Sampling(1.5, seed=seed)) for seed in range(4)]
+    requests = [
+        Request(seed, random_prompt(40), 8, Sampling(temperature=1.5, seed=seed)) for seed in range(4)
+    ]
     alone = generate(with_limits(family.engine, prefix_cache=None), requests)
     shared = generate(with_limits(family.engine), requests)
     assert [reply.tokens for reply in shared] == [reply.tokens for reply in alone]

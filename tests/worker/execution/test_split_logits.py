@@ -5,7 +5,8 @@ from queue import SimpleQueue
 import pytest
 import torch
 
-from moray_worker.contract.request import Adjustments, Reason, Request, Sampling
+from moray_worker.contract.request import Reason, Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.engine import Engine
 from moray_worker.startup.start import start_runner
@@ -20,7 +21,7 @@ WHOLE = [
     {"sampling": Sampling(temperature=2, top_p=0.3, seed=4)},
     {"sampling": Sampling(temperature=2, min_p=0.8, seed=5)},
     {"sampling": Sampling(temperature=1, seed=6, logprobs=2)},
-    {"adjustments": Adjustments({20: 2.0}, repetition_penalty=1.5)},
+    {"sampling": Sampling(logit_bias={20: 2.0}, repetition_penalty=1.5)},
 ]
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from moray_worker.contract.request import Request, Samples, Sampling
+from moray_worker.contract.request import Request, Samples
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.scheduling.capacity import graph_capacities
 from moray_worker.scheduling.moves import MoveKind
@@ -34,7 +35,10 @@ class Server(Loop):
         self.ids, self.requests = itertools.count(), {}
 
     def send(self, prompt, max_tokens=4, **fields):
-        request = Request(next(self.ids), prompt, max_tokens, **fields)
+        options = {
+            name: fields.pop(name) for name in ("seed", "cache_salt", "skip_prefix_cache") if name in fields
+        }
+        request = Request(next(self.ids), prompt, max_tokens, Sampling.model_construct(**options), **fields)
         assert self.scheduler.submit(request) is None
         self.requests[request.id] = request
         return request.id
@@ -68,7 +72,7 @@ def related_request(rng, server, longest):
     return {
         "prompt": prompt,
         "max_tokens": rng.choice([1, 3, 20, 50]),
-        "sampling": Sampling(seed=rng.randrange(3)),
+        "seed": rng.randrange(3),
         "stop_token_ids": rng.choice([(), (VOCAB - 1,)]),
         "cache_salt": rng.choice(["", "", "", "other"]),
         "skip_prefix_cache": rng.random() < 0.05,
@@ -163,7 +167,7 @@ def test_a_long_prompt_leaves_snapshots_at_intervals():
 def test_requests_that_arrive_together_compute_their_prefix_once(sizes, budget):
     server = Server(sizes, step_tokens=budget, most_running=8)
     questions = [server.send([*text(200), first, *text(30)], 1) for first in range(20)]
-    samples = [server.send(text(150), 1, sampling=Sampling(seed=seed)) for seed in range(5)]
+    samples = [server.send(text(150), 1, seed=seed) for seed in range(5)]
     server.finish()
     assert [server.cached_tokens[each] for each in questions] == [0] + [200] * 19
     assert all(server.cached_tokens[each] >= 149 for each in samples[1:])

@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from moray_worker.contract.request import Reason, Request, Samples, Sampling
+from moray_worker.contract.request import Reason, Request, Samples
+from moray_worker.contract.sampling import Sampling
 from moray_worker.scheduling.capacity import graph_capacities
 from moray_worker.scheduling.pools import Limits
 from moray_worker.scheduling.scheduler import Scheduler
@@ -164,7 +165,6 @@ def test_a_decode_plan_carries_only_new_pages():
         (Request(1, [-1], 5), "prompt"),
         (Request(1, [VOCAB], 5), "prompt"),
         (Request(1, [1], 5, generated=[VOCAB]), "generated"),
-        (Request(1, [1], 5, Sampling(logprobs=21)), "logprobs"),
     ],
 )
 def test_a_request_that_cannot_run_is_refused_at_once(bad, cause):

@@ -1,51 +1,37 @@
 """What goes into the scheduler, and what comes out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from moray_worker.contract.sampling import Sampling
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
-    logprobs: int | None = None  # None: no logprobs. N: the token's own, and the N likeliest tokens'.
-
-    @property
-    def truncates(self) -> bool:
-        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
-
-
-@dataclass(frozen=True)
-class Adjustments:
-    """Changes to the logits before each draw."""
-
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    min_tokens: int = 0
-    matcher: Any = None  # A compiled grammar of this request's own, which has read `generated`.
+_GREEDY = Sampling()
 
 
 @dataclass(frozen=True)
 class Request:
+    """One reply to make. `sampling` is what the client asked for, and the rest is what that came to."""
+
     id: int
     prompt: Sequence[int]
     max_tokens: int  # Includes `generated`.
-    sampling: Sampling = Sampling()
-    stop_token_ids: Collection[int] = ()
+    sampling: Sampling = _GREEDY
+    stop_token_ids: Collection[int] = ()  # The model's own too.
     generated: Sequence[int] = ()  # Output so far, when the request resumes here.
     label: str = ""  # The request id in log lines.
-    adjustments: Adjustments | None = None
-    prompt_logprobs: int | None = None  # As `Sampling.logprobs`, for every prompt token but the first.
-    cache_salt: str = ""
-    skip_prefix_cache: bool = False
     snapshot_positions: Sequence[int] = ()  # Lengths of prefixes that a later request is likely to share.
+    barred: Sequence[Sequence[int]] = ()  # The output never completes one of these.
+    grammar: str = ""  # For llguidance. It spans the whole output.
+    matcher: Any = None  # Its place in that grammar, which the rank adds.
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether its logits are changed before each draw."""
+        asked = self.sampling
+        narrows = self.grammar or self.barred or asked.allowed_token_ids or asked.min_tokens
+        return bool(narrows or asked.logit_bias or asked.penalises)
 
 
 class Reason(Enum):
@@ -63,8 +49,8 @@ class Ending(NamedTuple):
 
 class Logprobs(NamedTuple):
     logprob: float
-    top_tokens: list[int]
-    top_logprobs: list[float]
+    top_tokens: Sequence[int]
+    top_logprobs: Sequence[float]
 
 
 class PromptLogprobs(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_TOP_LOGPROBS = 20
+PAGE_TOKENS = 16
 
 WeightFormatFlag = Literal[
     "mxfp4", "modelopt", "modelopt_fp4", "fp8", "compressed-tensors", "gguf", "q4_0", "q4_k", "q8_0"

@@ -1,11 +1,11 @@
-"""Logit biases, penalties, `min_tokens` and grammars: what changes a row's logits before the draw.
+"""Biases, penalties, barred tokens and grammars: what changes a row's logits before the draw.
 
 The host keeps each request's state, which follows from its prompt and its tokens so far. It works while
 the device runs the model, and uploads only the entries and masks of the rows concerned.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray_worker.contract.request import Adjustments
+from moray_worker.execution.grammars.matcher import Matcher, wait_for_masks
 from moray_worker.scheduling.scheduler import Step
 from moray_worker.scheduling.sequence import SequenceState
 
 # An entry's columns. All are float32, which holds any token id exactly.
 _ROW, _TOKEN, _BIAS, _REPETITION, _PENALTY = _COLUMNS = range(5)
 _MASK_ROWS_AT_ONCE = 32  # Bounds the memory that unpacked masks take.
+# How long a step waits for its grammars.
+_PATIENCE_SECONDS = 0.05
+_PATIENCE_SECONDS_PER_MASK = 0.00025
 
 
 class LogitAdjuster:
@@ -29,29 +32,33 @@ class LogitAdjuster:
         self._unpacked_bytes = self._upload([np.where(allowed, 0, -np.inf).astype(np.float32)], torch.float32)
 
     def __call__(self, step: Step, logits: Tensor) -> None:
+        rows = [
+            (row, each) for row, each in enumerate(step.sampling) if each.request.adjusts and not each.ended
+        ]
+        matchers: list[Matcher] = []
+        for _, sequence in rows:
+            if matcher := sequence.request.matcher:
+                matcher.catch_up(sequence.tokens, len(sequence.request.prompt))
+                matchers.append(matcher)
+        wait_for_masks(matchers, _PATIENCE_SECONDS + _PATIENCE_SECONDS_PER_MASK * len(matchers))
         entries, masks, masked_rows = [], [], []
-        for row, sequence in enumerate(step.sampling):
-            if sequence.request.adjustments is None or sequence.ended:
-                continue
-            if sequence.adjusting is None:
-                sequence.adjusting = _State(sequence, sequence.request.adjustments)
-            state: _State = sequence.adjusting
+        for row, sequence in rows:
+            state: _State = sequence.adjusting or _State(sequence, logits.shape[1])
+            sequence.adjusting = state
             state.catch_up(sequence.tokens)
             if len(own := state.entries()):
                 own[:, _ROW] = row
                 entries.append(own)
-            if state.matcher is not None:
-                masks.append(state.mask()[None])
+            if (mask := state.mask()) is not None:
+                masks.append(mask[None])
                 masked_rows.append(row)
-                if state.matcher.is_error():
-                    masks[-1][:] = 0
-                    cause = state.matcher.get_error().partition("\n")[0]
-                    sequence.grammar_error = f"the grammar could not be followed: {cause:.300}"
+                if not mask.any():
+                    sequence.grammar_error = "its options and grammar allow no token"
         if entries:
             self._apply_entries(self._upload(entries, torch.float32), logits)
         if masks:
-            rows = self._upload([np.array(masked_rows, dtype=np.int64)], torch.int64)
-            self._apply_masks(rows, self._upload(masks, torch.uint8), logits)
+            places = self._upload([np.array(masked_rows, dtype=np.int64)], torch.int64)
+            self._apply_masks(places, self._upload(masks, torch.uint8), logits)
 
     def _apply_entries(self, entries: Tensor, logits: Tensor) -> None:
         rows, tokens = entries[:, :_BIAS].long().unbind(1)
@@ -75,22 +82,31 @@ class LogitAdjuster:
 
 
 class _State:
-    """One request's entries, one for each token that is treated specially, and its place in its grammar."""
+    """One request's entries, one for each token that is treated specially, and its mask."""
 
-    def __init__(self, sequence: SequenceState, wanted: Adjustments) -> None:
-        request = sequence.request
-        self.matcher = wanted.matcher
+    def __init__(self, sequence: SequenceState, vocab_size: int) -> None:
+        request, wanted = sequence.request, sequence.request.sampling
+        self._matcher: Matcher | None = request.matcher
         self._wanted = wanted
-        self._stops = sorted(sequence.stops)
-        self._penalises = bool(
-            wanted.presence_penalty or wanted.frequency_penalty or wanted.repetition_penalty != 1
-        )
+        self._stops = sequence.stops
+        self._mask_bytes = -(-vocab_size // 8)
+        self._allowed = None
+        if wanted.allowed_token_ids:
+            self._allowed = np.packbits(
+                np.bincount(wanted.allowed_token_ids, minlength=vocab_size), bitorder="little"
+            )
+        self._endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # Of barred sequences.
+        for *start, last in request.barred:
+            self._endings[tuple(start)].add(last)
+        self._start_lengths = set(map(len, self._endings))
+        self._prompt_length = len(request.prompt)
         self._table = np.empty((64, len(_COLUMNS)), dtype=np.float32)
         self._places: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
         self._known = len(request.prompt) + len(request.generated)
         self._may_stop_at = len(request.prompt) + wanted.min_tokens
-        self._stops_are_barred = False
+        self._bad_tokens: set[int] = set()  # Those that would now complete a barred sequence.
+        self._barred_entries: set[int] = set()
         if wanted.repetition_penalty != 1:
             self._add_entries(list(set(request.prompt)), wanted.repetition_penalty)
         self._add_entries([token for token in wanted.logit_bias if token not in self._places])
@@ -102,29 +118,39 @@ class _State:
     def catch_up(self, tokens: list[int]) -> None:
         new, self._known = tokens[self._known :], len(tokens)
         self._count(new)
-        if self.matcher is not None:
-            self.matcher.consume_tokens(new)
-        elif self._stops_are_barred != (self._known < self._may_stop_at):
-            self._stops_are_barred = not self._stops_are_barred
-            for token in self._stops:
-                bias = -np.inf if self._stops_are_barred else self._wanted.logit_bias.get(token, 0)
-                self._entry(token)[_BIAS] = bias
+        if self._endings:
+            lengths = [each for each in self._start_lengths if each <= len(tokens) - self._prompt_length]
+            starts = (tuple(tokens[len(tokens) - length :]) for length in lengths)
+            self._bad_tokens = set().union(*(self._endings.get(start, ()) for start in starts))
+        if self._matcher is None and self._allowed is None:
+            barred = self._bad_tokens | self._stops if self._known < self._may_stop_at else self._bad_tokens
+            for token in barred ^ self._barred_entries:
+                self._entry(token)[_BIAS] = (
+                    -np.inf if token in barred else self._wanted.logit_bias.get(token, 0)
+                )
+            self._barred_entries = barred
 
     def entries(self) -> NDArray[np.float32]:
         return self._table[: len(self._places)]
 
-    def mask(self) -> NDArray[np.uint8]:
+    def mask(self) -> NDArray[np.uint8] | None:
         """A bit for each token that may come next."""
-        mask = np.frombuffer(bytearray(self.matcher.compute_bitmask()), dtype=np.uint8)
-        if self._known >= self._may_stop_at:
-            return mask
-        going_on = mask.copy()
-        for token in self._stops:
-            going_on[token // 8] &= 0xFF ^ (1 << token % 8)
-        return going_on if going_on.any() else mask  # A grammar that is complete ends, however short.
+        mask = self._allowed
+        if matcher := self._matcher:
+            if not matcher.is_answered:
+                matcher.miss_step()
+            bits = matcher.mask if matcher.mask and not matcher.problem else bytes(self._mask_bytes)
+            by_grammar = np.frombuffer(bits, np.uint8, self._mask_bytes)
+            mask = by_grammar if mask is None else mask & by_grammar
+        if mask is None:
+            return None
+        mask = _without(self._bad_tokens, mask)
+        if self._known < self._may_stop_at and (going_on := _without(self._stops, mask)).any():
+            return going_on
+        return mask  # A grammar that is complete ends, however short.
 
     def _count(self, generated: Sequence[int]) -> None:
-        if not self._penalises:
+        if not self._wanted.penalises:
             return
         wanted = self._wanted
         self._counts.update(generated)
@@ -144,3 +170,10 @@ class _State:
         self._table[start:end] = 0, 0, 0, repetition, 0
         self._table[start:end, _TOKEN] = tokens
         self._places.update(zip(tokens, range(start, end), strict=True))
+
+
+def _without(tokens: Set[int], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    if tokens:
+        mask, ids = mask.copy(), np.fromiter(tokens, np.int64)
+        np.bitwise_and.at(mask, ids // 8, ~(1 << ids % 8).astype(np.uint8))
+    return mask

@@ -5,6 +5,7 @@ import time
 
 from moray_kernels.cuda import profiling
 from moray_worker.contract.request import Reason, Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.execution.engine import Engine
 from moray_worker.scheduling.pools import PAGE_TOKENS, pages_for
 
@@ -23,7 +24,10 @@ def time_decode(engine: Engine, rows: int, context: int, steps: int) -> float:
     generator = random.Random(0)
     # Different last tokens, so that the rows choose different experts.
     prompts = ([0] * context + [generator.randrange(engine.runner.model.vocab_size)] for _ in range(rows))
-    requests = [Request(row, prompt, max_tokens, label="timing") for row, prompt in enumerate(prompts)]
+    uncached = Sampling(skip_prefix_cache=True)  # Noise must not get into the cache.
+    requests = [
+        Request(row, prompt, max_tokens, uncached, label="timing") for row, prompt in enumerate(prompts)
+    ]
     endings, times = engine.scheduler.submit_on_noise(requests), []
     # A call returns when the step before it is done, so the first call marks no step's end.
     endings += engine.step().endings

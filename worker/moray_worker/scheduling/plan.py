@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from moray_worker.contract.request import Sampling
+from moray_worker.contract.sampling import Sampling
 from moray_worker.scheduling.capacity import Capacity
 from moray_worker.scheduling.moves import Move, encode_moves
 from moray_worker.scheduling.pools import Limits

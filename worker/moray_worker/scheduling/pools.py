@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from moray_worker.contract.settings import PAGE_TOKENS
 from moray_worker.scheduling.capacity import Capacity, padded
-
-PAGE_TOKENS = 16
 
 
 def pages_for(tokens: int) -> int:

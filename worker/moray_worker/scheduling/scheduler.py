@@ -13,13 +13,12 @@ flight, because the device runs steps in order and the new owner's first step co
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 import structlog
 
 from moray_worker.contract.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
-from moray_worker.contract.settings import MAX_TOP_LOGPROBS
 from moray_worker.scheduling.moves import Move, MoveKind
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
@@ -98,7 +97,7 @@ class Scheduler:
                 self.waiting.move_to_end(each.id, last=False)
         else:
             self.waiting[request.id] = sequence
-        if request.adjustments:
+        if request.adjusts:
             self.adjusted.add(request.id)
         self.cache.announce(sequence)
         return None
@@ -115,7 +114,7 @@ class Scheduler:
         """For timing an idle engine: noise stands in for the caches of all but each prompt's last token."""
         self.cache.store.clear()
         self.cache.store.moves.append(Move(MoveKind.NOISE))
-        endings = [self.submit(replace(request, skip_prefix_cache=True)) for request in requests]
+        endings = [self.submit(request) for request in requests]
         for sequence in self.waiting.values():
             sequence.presumed = len(sequence.tokens) - 1
         return [ending for ending in endings if ending]
@@ -144,7 +143,7 @@ class Scheduler:
         )
         scores = iter(samples.prompt_logprobs)
         for sequence, positions in step.scored:
-            top = sequence.request.prompt_logprobs
+            top = sequence.request.sampling.prompt_logprobs
             entries = [
                 Logprobs(own, ids[:top], values[:top]) for own, ids, values in islice(scores, len(positions))
             ]
@@ -155,8 +154,9 @@ class Scheduler:
                 continue
             if token < 0:
                 cause = sequence.grammar_error or "the model's logits were not finite"
+                reason = Reason.REFUSED if sequence.grammar_error else Reason.FAILED
                 log.error("no token can be drawn", request_id=sequence.request.label, cause=cause)
-                output.endings.append(Ending(sequence.id, Reason.FAILED, cause))
+                output.endings.append(Ending(sequence.id, reason, cause))
                 self._end(sequence, corrupt=sequence.grammar_error is None)
                 continue
             if (wanted := sequence.request.sampling.logprobs) is not None:
@@ -189,16 +189,9 @@ class Scheduler:
         if not 0 < len(request.prompt) <= longest:
             return f"prompt has {len(request.prompt)} tokens, and must have 1 to {longest}"
         named_tokens = {"prompt": request.prompt, "generated": request.generated}
-        if request.adjustments:
-            named_tokens["logit_bias or stop_token_ids"] = [
-                *request.adjustments.logit_bias,
-                *request.stop_token_ids,
-            ]
         for name, tokens in named_tokens.items():
             if tokens and not (min(tokens) >= 0 and max(tokens) < self._vocab_size):
                 return f"{name} has a token id outside 0 to {self._vocab_size - 1}"
-        if max(request.sampling.logprobs or 0, request.prompt_logprobs or 0) > MAX_TOP_LOGPROBS:
-            return f"logprobs must be at most {MAX_TOP_LOGPROBS}"
         return None
 
     def _admit_waiting(self, draft: _Draft) -> None:
@@ -256,7 +249,7 @@ class Scheduler:
         length = known + sequence.in_flight
         if start == sequence.snapshot_at:
             self.cache.take_snapshot(sequence)
-        if not sequence.slot or not draft.budget or length >= sequence.max_length:
+        if not sequence.slot or sequence.held or not draft.budget or length >= sequence.max_length:
             return
         if start == len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence, draft.builder):
             return
@@ -267,7 +260,7 @@ class Scheduler:
             token_ids = sequence.tokens[start:end]
             if sequence.scores_prompt:
                 targets = sequence.tokens[start + 1 : start + 1 + len(token_ids)]
-                draft.builder.want_top_logprobs(sequence.request.prompt_logprobs or 0)
+                draft.builder.want_top_logprobs(sequence.request.sampling.prompt_logprobs or 0)
         count = len(token_ids)
         draft.budget -= count
         sequence.planned = start + count

@@ -11,6 +11,7 @@ class SequenceState:
         "adjusting",
         "ended",
         "grammar_error",
+        "held",
         "id",
         "in_flight",
         "max_length",
@@ -43,7 +44,8 @@ class SequenceState:
         self.submitted_at = time.monotonic()
         self.adjusting: Any = None  # The state of its penalties and grammar, from its first draw on.
         self.grammar_error: str | None = None  # Set when its next draw will find no token allowed.
-        self.whole_logits = request.sampling.truncates or request.adjustments is not None
+        self.whole_logits = request.sampling.truncates or request.adjusts
+        self.held = False  # It gets no row, since its next mask is not known yet.
         self.ended = False
 
     @property
@@ -52,7 +54,7 @@ class SequenceState:
 
     @property
     def scores_prompt(self) -> bool:
-        return self.request.prompt_logprobs is not None and len(self.tokens) == len(self.request.prompt)
+        return self.request.sampling.prompt_logprobs is not None and not self.has_output
 
     @property
     def may_skip_prompt(self) -> bool:

@@ -1,16 +1,21 @@
 """Keeps the engine on one thread. Other threads hand it work, and it never waits for them."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from moray_protos import replica_pb2
 from moray_worker.contract.request import Ending, Output, Reason
 from moray_worker.execution.engine import Engine
-from moray_worker.execution.grammars import Grammars
+from moray_worker.execution.grammars.supervisor import Grammars
 from moray_worker.execution.timing import TimingError, profile_decode, time_decode
 from moray_worker.service.messages import request_from
+
+_TASK_SECONDS = 0.02  # Between two steps. A burst of requests must not pause those that are running.
+_MASK_POLL_SECONDS = 0.0005
 
 Outbox = SimpleQueue[Output | None]
 """One stream's outputs, bounded by the tokens that its requests asked for. None ends the stream."""
@@ -22,19 +27,24 @@ class EngineLoop:
         self.failure: str | None = None
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outbox: Outbox | None = None
-        self.grammars = Grammars(engine.runner.model.vocab_size)
-        self._compiler = ThreadPoolExecutor(2, "grammars")
-        self._compiling: dict[int, Future[Any]] = {}  # By request id.
+        self.grammars = Grammars(engine.scheduler, engine.runner.model.vocab_size)
 
     def run(self) -> None:
         """Serves until `fail` is called or a step raises."""
-        engine, tasks = self.engine, self._tasks
+        engine, grammars, tasks, planned = self.engine, self.grammars, self._tasks, 0
         while self.failure is None:
-            if not engine.busy:
+            if not engine.busy and not grammars.busy:
                 tasks.get()()
-            for _ in range(tasks.qsize()):
+            elif grammars.busy and planned == engine.scheduler.steps:  # All are waiting for their masks.
+                with suppress(Empty):
+                    tasks.get(timeout=_MASK_POLL_SECONDS)()
+            planned = engine.scheduler.steps
+            deadline = time.monotonic() + _TASK_SECONDS
+            while not tasks.empty() and time.monotonic() < deadline:
                 tasks.get()()
             self._send(engine.step())
+            if grammars.busy:
+                self._send(Output(endings=grammars.tend()))
 
     def fail(self, cause: str) -> None:
         self.failure = self.failure or cause
@@ -46,27 +56,27 @@ class EngineLoop:
         """Cancels the last stream's requests, and sends later outputs to `outbox`."""
 
         def switch() -> None:
-            self.engine.scheduler.cancel_all()
-            self._compiling.clear()
+            self.grammars.cancel_all()
             self._outbox = outbox
 
         self._tasks.put(switch)
 
     def command(self, outbox: Outbox, commands: replica_pb2.Commands) -> None:
-        def apply() -> None:
-            if outbox is not self._outbox:
-                return
-            scheduler = self.engine.scheduler
-            endings = [self._submit(submission) for submission in commands.submissions]
-            self._send(Output(endings=[ending for ending in endings if ending]))
-            for request_id in commands.cancellations:
-                scheduler.cancel(request_id)
-                if compiling := self._compiling.pop(request_id, None):
-                    compiling.cancel()
-            if commands.reset_prefix_cache:
-                scheduler.cache.store.clear()
+        grammars = commands.grammars[:]
 
-        self._tasks.put(apply)
+        def cancel_and_reset() -> None:
+            for request_id in commands.cancellations if outbox is self._outbox else ():
+                self.grammars.cancel(request_id)
+            if commands.reset_prefix_cache:
+                self.engine.scheduler.cache.store.clear()
+
+        def submit(submission: replica_pb2.Submission) -> None:
+            if outbox is self._outbox and (ending := self._submit(submission, grammars)):
+                self._send(Output(endings=[ending]))
+
+        self._tasks.put(cancel_and_reset)
+        for submission in commands.submissions:
+            self._tasks.put(partial(submit, submission))
 
     def time_decode(
         self, rows: int, context: int, steps: int, profile: bool
@@ -89,27 +99,12 @@ class EngineLoop:
         self._tasks.put(measure)
         return response
 
-    def _submit(self, submission: replica_pb2.Submission) -> Ending | None:
-        """A request with a grammar joins the queue once that has compiled, so that no other waits for it."""
-        scheduler, grammar = self.engine.scheduler, submission.adjustments.grammar
-        if not grammar:
-            return scheduler.submit(request_from(submission))
-
-        def join() -> None:
-            if self._compiling.get(submission.id) is not matcher:
-                return
-            del self._compiling[submission.id]
-            ending: Ending | None
-            if error := matcher.exception():
-                ending = Ending(submission.id, Reason.REFUSED, str(error))
-            else:
-                ending = scheduler.submit(request_from(submission, matcher.result()))
-            self._send(Output(endings=[ending] if ending else []))
-
-        matcher = self._compiler.submit(self.grammars.compile, grammar, submission.generated)
-        self._compiling[submission.id] = matcher
-        matcher.add_done_callback(lambda _: self._tasks.put(join))
-        return None
+    def _submit(self, submission: replica_pb2.Submission, grammars: Sequence[str]) -> Ending | None:
+        try:
+            request = request_from(submission, grammars, self.engine.runner.model.vocab_size)
+        except ValueError as error:
+            return Ending(submission.id, Reason.REFUSED, f"{error!s:.300}")
+        return self.grammars.submit(request)
 
     def _send(self, output: Output) -> None:
         if self._outbox and (output.step_tokens or output.endings):

@@ -1,11 +1,13 @@
 """Translates between the replica protocol and the engine's own types."""
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
 
 import torch
 
 from moray_protos import replica_pb2
-from moray_worker.contract.request import Adjustments, Output, Reason, Request, Sampling
+from moray_worker.contract.request import Output, Reason, Request
+from moray_worker.contract.sampling import Sampling, check_token_ids, options_in
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.pools import PAGE_TOKENS
 
@@ -17,37 +19,22 @@ _REASONS = {
 }
 
 
-def request_from(submission: replica_pb2.Submission, matcher: Any = None) -> Request:
-    """`matcher` is the submission's grammar, compiled."""
-    sampling = submission.sampling
+def request_from(submission: replica_pb2.Submission, grammars: Sequence[str], vocab_size: int) -> Request:
+    """Raises ValueError for what would harm other requests. The coordinator should have refused it."""
+    barred = [each.ids[:] for each in submission.barred]
+    check_token_ids([*submission.stop_token_ids, *chain(*barred)], vocab_size)
     return Request(
         id=submission.id,
-        label=submission.request_id,
         prompt=submission.prompt[:],
-        generated=submission.generated[:],
         max_tokens=submission.max_tokens,
+        sampling=Sampling.model_validate(options_in(submission.sampling), context={"vocab_size": vocab_size}),
         stop_token_ids=submission.stop_token_ids[:],
-        adjustments=_adjustments(submission.adjustments, matcher)
-        if submission.HasField("adjustments")
-        else None,
-        prompt_logprobs=submission.prompt_logprobs if submission.HasField("prompt_logprobs") else None,
-        cache_salt=submission.cache_salt,
-        skip_prefix_cache=submission.skip_prefix_cache,
+        generated=submission.generated[:],
+        label=submission.request_id,
         snapshot_positions=submission.snapshot_positions[:],
-        sampling=Sampling(
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            seed=sampling.seed,
-            logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
-        ),
+        barred=barred,
+        grammar=grammars[submission.grammar] if submission.HasField("grammar") else "",
     )
-
-
-def _adjustments(given: replica_pb2.Adjustments, matcher: Any) -> Adjustments:
-    penalties = given.repetition_penalty, given.frequency_penalty, given.presence_penalty
-    return Adjustments(dict(given.logit_bias), *penalties, given.min_tokens, matcher)
 
 
 def update_from(output: Output) -> replica_pb2.Update:

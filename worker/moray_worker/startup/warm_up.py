@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from moray_worker.contract.request import Sampling
+from moray_worker.contract.sampling import Sampling
 from moray_worker.execution.prompt_scores import BLOCK_ROWS
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.capacity import Capacity

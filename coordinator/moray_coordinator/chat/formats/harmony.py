@@ -8,14 +8,15 @@ from functools import partial
 
 from moray_coordinator.chat.conversation import Conversation
 from moray_coordinator.chat.formats.call_format import Arguments
-from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parser import Parser, ThoughtEnd
 from moray_coordinator.chat.parts import Kind
-from moray_coordinator.chat.reading.harmony import CALL, CHANNEL, MARKERS, RETURN, HarmonyParser
+from moray_coordinator.chat.reading.harmony import CALL, CHANNEL, END, MARKERS, RETURN, START, HarmonyParser
 from moray_coordinator.chat.tools import FUNCTIONS
 from moray_coordinator.text.grammar import GrammarBuilder
 from moray_coordinator.text.tokenizer import Tokenizer
 
 PARSER_NAMES = ("openai", "openai_gptoss")
+_NEXT_MESSAGE = f"{END}{START}assistant{CHANNEL}"
 
 
 class Harmony:
@@ -26,6 +27,8 @@ class Harmony:
         self._ids = {marker: tokenizer.added_token_ids[marker] for marker in MARKERS}
         self._markers = {token: marker for marker, token in self._ids.items()}
         self._token_bytes = tokenizer.token_bytes
+        closing, opening = (tokenizer.encode(each, False) for each in (_NEXT_MESSAGE, f"{CHANNEL}analysis"))
+        self.thought_end = ThoughtEnd(closing, [opening[:2]])
 
     def parser_maker(
         self, conversation: Conversation, prompt: Sequence[int], constrained: bool

@@ -5,7 +5,7 @@ from functools import partial
 
 from moray_coordinator.chat.conversation import Conversation
 from moray_coordinator.chat.formats.call_format import Arguments, CallFormat
-from moray_coordinator.chat.parser import Parser
+from moray_coordinator.chat.parser import Parser, ThoughtEnd
 from moray_coordinator.chat.reading.answer import Offer
 from moray_coordinator.chat.reading.tags import END_THINK, THINK, THINK_TAGS, State, TagParser
 from moray_coordinator.text.grammar import GrammarBuilder
@@ -24,6 +24,8 @@ class ThinkTags:
         self._ids = tokenizer.added_token_ids
         self._format = call_format
         self._reasons = reasons
+        openings = [[self._ids[THINK]]] if THINK in self._ids else []
+        self.thought_end = ThoughtEnd(tokenizer.encode(END_THINK, False), openings)
         self._drops_space = _drops_first_space(tokenizer)
 
     def parser_maker(

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moray_coordinator.chat.conversation import Chat, NamedTool
+from moray_coordinator.chat.conversation import MAX_CALLS, MAX_MESSAGES, MAX_TOOLS, Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.reply import Reply
-from moray_coordinator.generation.request import Chunk, Prompt, Request, TokenLogprobs
-from moray_coordinator.text.grammar import Constraint
+from moray_coordinator.generation.request import Chunk, Prompt, Request
+from moray_coordinator.text.grammar import ANY_OBJECT, MAX_CONSTRAINT_BYTES, Constraint
 from moray_coordinator.text.json_values import parse_json
 from moray_protos import inference_pb2 as pb
+from moray_worker.contract.request import Logprobs
+from moray_worker.contract.sampling import options_in
 
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
@@ -19,11 +21,10 @@ _FINISH_REASONS = {
 
 
 def request_from(message: pb.GenerateRequest) -> Request:
-    # Sampling's fields are named as Request's are, and only those that are set are listed.
-    sampling = {field.name: value for field, value in message.sampling.ListFields()}
+    options, constraint = options_in(message.sampling), None
     if kind := message.sampling.WhichOneof("constraint"):
-        sampling["constraint"] = constraint_from(kind, sampling.pop(kind))
-    return Request(prompt_from(message), message.request_id, **sampling)
+        constraint = constraint_from(kind, options.pop(kind))
+    return Request([prompt_from(message)], options, constraint, message.request_id)
 
 
 def constraint_from(kind: Any, value: Any) -> Constraint | None:
@@ -31,9 +32,9 @@ def constraint_from(kind: Any, value: Any) -> Constraint | None:
         case "json_schema":
             return Constraint(kind, parse_json(kind, value), kind)
         case "json_object":
-            return Constraint("json_schema", {"type": "object"}, kind) if value else None
+            return Constraint("json_schema", ANY_OBJECT, kind) if value else None
         case "choice":
-            return Constraint(kind, list(value.choices), kind)
+            return Constraint(kind, value.choices[:MAX_CONSTRAINT_BYTES], kind)
         case "regex" | "grammar":
             return Constraint(kind, value, kind)
     raise InvalidRequest(kind, "is not supported")
@@ -52,8 +53,12 @@ def prompt_from(message: Any) -> Prompt:
 
 def _chat(chat: pb.Chat) -> Chat:
     fields = {field.name: value for field, value in chat.ListFields()}
-    fields["messages"] = list(map(_chat_message, chat.messages))
-    fields["tools"] = [_tool(index, tool) for index, tool in enumerate(chat.tools)]
+    # Two bytes make an empty item, so no more are read than it takes to pass each limit.
+    messages = chat.messages[: MAX_MESSAGES + 1]
+    if sum(len(message.tool_calls) for message in messages) > MAX_CALLS:
+        raise InvalidRequest("messages", f"hold more than {MAX_CALLS} tool calls")
+    fields["messages"] = list(map(_chat_message, messages))
+    fields["tools"] = [_tool(index, tool) for index, tool in enumerate(chat.tools[: MAX_TOOLS + 1])]
     if "tool_name" in fields:
         fields["tool_choice"] = NamedTool(fields.pop("tool_name"))
     if chat.chat_template_kwargs:
@@ -99,14 +104,14 @@ def response_from(index: int, chunk: Chunk, reply: Reply) -> pb.GenerateResponse
             response.stop_string = chunk.stop_reason
         response.usage.prompt_tokens = len(reply.request.prompt)
         response.usage.completion_tokens = reply.completion_tokens
-        response.usage.cached_tokens = reply.cached_tokens
-        response.usage.reasoning_tokens = reply.reasoning_tokens
-        response.request_id = reply.request.request_id
+        response.usage.cached_tokens = reply.generation.cached_tokens
+        response.usage.reasoning_tokens = reply.pipeline.reasoning_tokens
+        response.request_id = reply.request.label
     return response
 
 
-def _add_logprobs(entries: Sequence[TokenLogprobs], own: Any, likeliest: Any) -> None:
+def _add_logprobs(entries: Sequence[Logprobs], own: Any, likeliest: Any) -> None:
     for entry in entries:
         own.append(entry.logprob)
-        if entry.top_token_ids:
-            likeliest.add(token_ids=entry.top_token_ids, logprobs=entry.top_logprobs)
+        if entry.top_tokens:
+            likeliest.add(token_ids=entry.top_tokens, logprobs=entry.top_logprobs)

@@ -1,8 +1,9 @@
 """The `moray.v1.Inference` service."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from grpc.aio import ServicerContext
@@ -11,7 +12,7 @@ from moray_coordinator import __version__
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
 from moray_coordinator.frontends.grpc.inference_messages import prompt_from, request_from, response_from
-from moray_coordinator.frontends.grpc.stream_writer import StreamWriter
+from moray_coordinator.frontends.grpc.stream_writer import has_many_logprobs, send_stream
 from moray_protos import inference_pb2 as pb
 
 _STATUS_CODES = {
@@ -21,6 +22,9 @@ _STATUS_CODES = {
     GenerationFailed: grpc.StatusCode.INTERNAL,
 }
 
+_LARGE_BYTES = 2**14
+
+_Read = TypeVar("_Read")
 Handler = Callable[[Any, Any, ServicerContext], Awaitable[Any]]
 
 
@@ -31,9 +35,14 @@ def errors_as_status(handler: Handler) -> Handler:
             return await handler(service, message, context)
         except RequestError as error:
             service._coordinator.metrics.count_failure(error)
-            await context.abort(_STATUS_CODES[type(error)], str(error))
+            await context.abort(error.among(_STATUS_CODES), str(error))
 
     return handle
+
+
+async def read(translate: Callable[[Any], _Read], message: Any) -> _Read:
+    is_large = message.ByteSize() > _LARGE_BYTES
+    return await asyncio.to_thread(translate, message) if is_large else translate(message)
 
 
 class InferenceService:
@@ -42,22 +51,25 @@ class InferenceService:
 
     @errors_as_status
     async def Generate(self, message: pb.GenerateRequest, context: ServicerContext) -> pb.GenerateResponse:
-        request = await self._coordinator.validate(request_from(message))
-        with self._coordinator.replies_to(request) as replies:
-            first, *others = map(response_from, range(request.n), await replies.wholes(), replies.all)
-        first.more_replies.extend(others)
-        return first
+        with await self._coordinator.replies_to(await read(request_from, message)) as replies:
+            chunks = await replies.wholes()
+
+        def join() -> pb.GenerateResponse:
+            first, *others = map(response_from, range(len(chunks)), chunks, replies.all)
+            first.more_replies.extend(others)
+            return first
+
+        return await asyncio.to_thread(join) if has_many_logprobs(*chunks) else join()
 
     @errors_as_status
     async def GenerateStream(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
-        request = await self._coordinator.validate(request_from(message))
-        with self._coordinator.replies_to(request) as replies:
-            await StreamWriter(replies.all, response_from, context.write).run()
+        with await self._coordinator.replies_to(await read(request_from, message)) as replies:
+            await send_stream(replies, response_from, context.write)
 
     @errors_as_status
     async def Tokenize(self, message: pb.TokenizeRequest, context: ServicerContext) -> pb.TokenizeResponse:
         add_special_tokens = message.add_special_tokens or not message.HasField("add_special_tokens")
-        ids = await self._coordinator.tokenize(prompt_from(message), add_special_tokens)
+        ids = await self._coordinator.tokenize(await read(prompt_from, message), add_special_tokens)
         return pb.TokenizeResponse(token_ids=ids)
 
     @errors_as_status
@@ -74,7 +86,7 @@ class InferenceService:
         return pb.ModelInfo(
             model=model.name,
             model_type=model.model_type,
-            vocab_size=model.validator.vocab_size,
+            vocab_size=model.prompts.vocab_size,
             max_model_len=replica.max_model_len,
             max_num_seqs=replica.max_num_seqs,
             eos_token_ids=model.validator.eos_token_ids,

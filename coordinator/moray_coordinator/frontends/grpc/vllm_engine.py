@@ -21,11 +21,13 @@ from moray_coordinator import __version__
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.grpc.inference_messages import constraint_from
-from moray_coordinator.frontends.grpc.inference_service import errors_as_status
-from moray_coordinator.generation.replies import Replies
-from moray_coordinator.generation.reply import JoinedChunks, Reply
-from moray_coordinator.generation.request import Chunk, Request, TokenLogprobs
-from moray_worker.scheduling.pools import PAGE_TOKENS
+from moray_coordinator.frontends.grpc.inference_service import errors_as_status, read
+from moray_coordinator.frontends.grpc.stream_writer import made
+from moray_coordinator.generation.reply import JoinedChunks, Replies, Reply
+from moray_coordinator.generation.request import Chunk, Request
+from moray_worker.contract.request import Logprobs
+from moray_worker.contract.sampling import options_in
+from moray_worker.contract.settings import PAGE_TOKENS
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["VllmEngine"].full_name
 
@@ -34,6 +36,7 @@ _UNSUPPORTED = ("mm_inputs", "extra_mm_inputs", "media_refs", "kv_transfer_param
 _IDLE_SAMPLING = ("skip_special_tokens", "spaces_between_special_tokens", "grammar_from_first_token")
 # In this protocol a field that is absent has these values, whatever the model's defaults are.
 _ABSENT_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_ABSENT_SAMPLING["max_tokens"] = 2**31
 _ZIP_CHUNK_BYTES = 2**20
 
 
@@ -51,16 +54,15 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
 
     @errors_as_status
     async def Generate(self, message: pb.GenerateRequest, context: ServicerContext) -> None:
-        request = await self._coordinator.validate(_request(message))
-        with self._coordinator.replies_to(request) as replies:
-            same_id = self._open.setdefault(request.request_id, set())
+        with await self._coordinator.replies_to(await read(_request, message)) as replies:
+            same_id = self._open.setdefault(replies.request_id, set())
             same_id.add(replies)
             try:
                 await _send(replies, message.stream, context)
             finally:
                 same_id.remove(replies)
                 if not same_id:
-                    del self._open[request.request_id]
+                    del self._open[replies.request_id]
 
     async def Abort(self, message: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         for request_id in message.request_ids:
@@ -88,7 +90,7 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             is_generation=True,
             max_context_length=length,
             max_req_input_len=length - 1,
-            vocab_size=model.validator.vocab_size,
+            vocab_size=model.prompts.vocab_size,
             eos_token_ids=model.validator.eos_token_ids,
             default_sampling_params_json=json.dumps(dict(model.validator.defaults)),
         )
@@ -141,7 +143,7 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             {**model.template.named_tokens, "chat_template": model.template.source} if model.template else {}
         )
         files = {
-            "tokenizer.json": model.validator.tokenizer_for("GetTokenizer").definition,
+            "tokenizer.json": model.prompts.tokenizer_for("GetTokenizer").definition,
             "tokenizer_config.json": json.dumps(config),
             "generation_config.json": json.dumps({"eos_token_id": list(model.validator.eos_token_ids)}),
         }
@@ -157,46 +159,49 @@ def _request(message: pb.GenerateRequest) -> Request:
     for field, _ in message.ListFields():
         if field.name in _UNSUPPORTED:
             raise InvalidRequest(field.name, "is not supported")
-    given = message.sampling_params
-    sampling = _ABSENT_SAMPLING | {"max_tokens": 2**31}
-    sampling |= {field.name: value for field, value in given.ListFields() if field.name not in _IDLE_SAMPLING}
-    options: dict[str, Any] = sampling
-    if kind := given.WhichOneof("constraint"):
-        options["constraint"] = constraint_from(kind, options.pop(kind))
-    for name in options:
-        if name not in Request.__dataclass_fields__:  # A later version of the protocol added it.
-            raise InvalidRequest(name, "is not supported")
+    options, constraint = _ABSENT_SAMPLING | options_in(message.sampling_params), None
+    if kind := message.sampling_params.WhichOneof("constraint"):
+        constraint = constraint_from(kind, options.pop(kind))
+    options = {name: value for name, value in options.items() if name not in _IDLE_SAMPLING}
     prompt = message.tokenized.input_ids if message.HasField("tokenized") else message.text
-    return Request(prompt, message.request_id, **options)
+    return Request([prompt], options, constraint, message.request_id)
 
 
 async def _send(replies: Replies, streams: bool, context: ServicerContext) -> None:
     joined = [JoinedChunks() for _ in replies.all]
-    for reply in replies.all if streams else ():
-        reply.pace_for_grpc()
-    async for index, chunk in replies.chunks():
-        reply = replies.all[index]
+    for reply in replies.all:
+        reply.generation.streams_over_grpc = streams
+    async for index, chunk in replies:
         joined[index].add(chunk)
         if streams and chunk.token_ids:
-            piece = pb.GenerateStreamChunk(token_ids=chunk.token_ids, completion_tokens=len(chunk.token_ids))
-            await context.write(pb.GenerateResponse(chunk=_described(piece, index, chunk, reply)))
+            await context.write(await made(_piece, index, chunk, replies))
         if chunk.finish_reason:
-            whole = joined[index].whole()
-            complete = pb.GenerateComplete(
-                output_ids=whole.token_ids,
-                finish_reason=whole.finish_reason,
-                completion_tokens=reply.completion_tokens,
-            )
-            if isinstance(whole.stop_reason, str):
-                complete.matched_stop_str = whole.stop_reason
-            elif whole.stop_reason is not None:
-                complete.matched_token_id = whole.stop_reason
-            await context.write(pb.GenerateResponse(complete=_described(complete, index, whole, reply)))
+            await context.write(await made(_whole, index, joined[index].whole(), replies))
+
+
+def _piece(index: int, chunk: Chunk, reply: Reply) -> pb.GenerateResponse:
+    piece = pb.GenerateStreamChunk(token_ids=chunk.token_ids, completion_tokens=len(chunk.token_ids))
+    return pb.GenerateResponse(chunk=_described(piece, index, chunk, reply))
+
+
+def _whole(index: int, whole: Chunk, reply: Reply) -> pb.GenerateResponse:
+    complete = pb.GenerateComplete(
+        output_ids=whole.token_ids, finish_reason=whole.finish_reason, completion_tokens=len(whole.token_ids)
+    )
+    if isinstance(whole.stop_reason, str):
+        complete.matched_stop_str = whole.stop_reason
+    elif whole.stop_reason is not None:
+        complete.matched_token_id = whole.stop_reason
+    return pb.GenerateResponse(complete=_described(complete, index, whole, reply))
 
 
 def _described(message: Any, index: int, chunk: Chunk, reply: Reply) -> Any:
     prompt = reply.request.prompt
-    message.index, message.prompt_tokens, message.cached_tokens = index, len(prompt), reply.cached_tokens
+    message.index, message.prompt_tokens, message.cached_tokens = (
+        index,
+        len(prompt),
+        reply.generation.cached_tokens,
+    )
     if chunk.logprobs:
         message.output_logprobs.token_ids.extend(chunk.token_ids)
         message.output_logprobs.token_logprobs.extend(entry.logprob for entry in chunk.logprobs)
@@ -213,6 +218,6 @@ def _described(message: Any, index: int, chunk: Chunk, reply: Reply) -> Any:
     return message
 
 
-def _add_likeliest(scores: Any, entries: Sequence[TokenLogprobs]) -> None:
+def _add_likeliest(scores: Any, entries: Sequence[Logprobs]) -> None:
     for entry in entries:
-        scores.top_logprobs.add(values=entry.top_logprobs, token_ids=entry.top_token_ids)
+        scores.top_logprobs.add(values=entry.top_logprobs, token_ids=entry.top_tokens)

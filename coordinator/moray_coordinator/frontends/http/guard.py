@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from moray_coordinator.frontends.access import KEY_REFUSAL, Access
-from moray_coordinator.frontends.openai.wire import error_object, json_response
+from moray_coordinator.frontends.http.errors import error_response
 
 _PROBES = ("/health", "/live")
 _WITHOUT_KEY = ("/metrics",)
@@ -18,12 +18,12 @@ def make_guard(access: Access, root_path: str) -> Middleware:
         if _is_among(path, _PROBES, root_path):
             return await handler(request)
         if cause := access.browsers.refusal_of(request):
-            return json_response(error_object(403, cause), 403)
+            return error_response(request, 403, cause)
         if (answer := access.browsers.preflight_answer(request)) is not None:
             return answer
         if access.admit(request.headers.get("Authorization", "")) or _is_among(path, _WITHOUT_KEY, root_path):
             return await handler(request)
-        refusal = json_response(error_object(401, KEY_REFUSAL), 401)
+        refusal = error_response(request, 401, KEY_REFUSAL)
         refusal.headers["WWW-Authenticate"] = "Bearer"
         return refusal
 

@@ -1,4 +1,4 @@
-"""The HTTP server: its limits, its routes, and the one shape of its errors."""
+"""The HTTP server: its limits, its routes, and what becomes of their errors."""
 
 import logging
 import resource
@@ -14,15 +14,11 @@ from aiohttp.typedefs import Handler
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
 from moray_coordinator.frontends.access import OPEN, Access
+from moray_coordinator.frontends.http.body import COORDINATOR, MAX_BODY_BYTES
+from moray_coordinator.frontends.http.errors import STATUSES, error_response
 from moray_coordinator.frontends.http.guard import make_guard
+from moray_coordinator.frontends.http.openapi import openapi_route
 from moray_coordinator.frontends.openai import chat, completions, responses, service
-from moray_coordinator.frontends.openai.wire import (
-    COORDINATOR,
-    MAX_BODY_BYTES,
-    describe_error,
-    error_object,
-    json_response,
-)
 from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
@@ -45,8 +41,8 @@ async def serve_http(
         client_max_size=MAX_BODY_BYTES, middlewares=[make_guard(access, root_path), _errors_as_json]
     )
     app[COORDINATOR] = coordinator
-    for module in (completions, chat, responses, service):
-        _add_routes(app, module.routes, root_path)
+    routes = [route for module in (completions, chat, responses, service) for route in module.routes]
+    _add_routes(app, [*routes, openapi_route(routes, root_path)], root_path)
     app.on_response_prepare.extend([_echo_request_id, access.browsers.add_cors_headers])
     runner = web.AppRunner(
         app,
@@ -84,11 +80,11 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except RequestError as error:
         request.app[COORDINATOR].metrics.count_failure(error)
-        described = describe_error(error)
+        return error_response(request, error.among(STATUSES), error)
     except web.HTTPRequestEntityTooLarge:
-        described = error_object(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+        return error_response(request, 413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
     except web.HTTPError as error:
-        described = error_object(error.status, f"{error.reason}: {request.method} {request.path:.200}")
+        return error_response(request, error.status, f"{error.reason}: {request.method} {request.path:.200}")
     except ConnectionError:
         return web.Response(status=499)  # The client has gone, and will not see it.
     except Exception:
@@ -96,8 +92,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         request.app[COORDINATOR].metrics.failures["other"] += 1
         if request.writer.output_size:  # A stream has begun, so all that is left is to break it off.
             raise
-        described = error_object(500, "the server failed; its log has the cause")
-    return json_response(described, described["error"]["code"])
+        return error_response(request, 500, "the server failed; its log has the cause")
 
 
 async def _echo_request_id(call: web.Request, response: web.StreamResponse) -> None:

@@ -1,128 +1,113 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import tee
 from typing import Any
 
 from aiohttp import web
+from pydantic import SkipValidation, model_validator
 
 from moray_coordinator.chat.parts import Parts
-from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.frontends.openai import fields
-from moray_coordinator.frontends.openai.choices import answer, ending
-from moray_coordinator.frontends.openai.logprobs import LogprobWriter
-from moray_coordinator.frontends.openai.wire import COORDINATOR, read_body, to_json
-from moray_coordinator.generation.request import Chunk, Request, TokenLogprobs, ValidRequest
-
-MAX_CHOICES = 4096
-DEFAULT_MAX_TOKENS = 16
+from moray_coordinator.frontends.http.body import COORDINATOR, takes
+from moray_coordinator.frontends.http.writing import Encoded, pieces_of, to_json
+from moray_coordinator.frontends.openai.choices import Choices
+from moray_coordinator.frontends.openai.fields import WithChoices
+from moray_coordinator.generation.reply import Replies
+from moray_coordinator.generation.request import Chunk
+from moray_worker.contract.request import Logprobs
 
 routes = web.RouteTableDef()
 
 
+class Completion(WithChoices):
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    echo: bool = False
+    """Puts the prompt first, scored if logprobs is set. max_tokens may then be 0."""
+    max_tokens: int | None = None
+    """16 when absent, and no limit when null."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _tell_absent_from_null(cls, given: dict[str, Any], validate: Any) -> Any:
+        return validate({"max_tokens": 16} | given)
+
+    @property
+    def prompts(self) -> list[Any]:
+        given = self.prompt
+        return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+
 @routes.post("/v1/completions")
-async def complete(call: web.Request) -> web.StreamResponse:
-    coordinator = call.app[COORDINATOR]
-    body = await read_body(call, keep_null=("max_tokens",))  # As in vLLM, that null asks for no limit.
-    fields.check_model(body, coordinator.model)
-    prompts, streaming = _prompts(body.pop("prompt", None)), fields.take_streaming(body)
-    echoes = fields.take_switch(body, "echo")
-    shows_ids = fields.take_switch(body, "return_token_ids")
-    writer = LogprobWriter(
-        coordinator.model.tokenizer, fields.take_switch(body, "return_tokens_as_token_ids")
+@takes(Completion)
+async def complete(call: web.Request, body: Completion) -> web.StreamResponse:
+    """Continues text or token ids, or a list of either."""
+    coordinator, given = call.app[COORDINATOR], body.others
+    replies = await body.replies(
+        call,
+        body.prompts,
+        body.constraint(),
+        max_tokens=1 if body.only_echoes else body.max_tokens,
+        prompt_logprobs=given.get("prompt_logprobs", given.get("logprobs") if body.echo else None),
     )
-    options = fields.take_sampling(body, call.headers.get("X-Request-Id"))
-    options |= fields.take(body, ("logprobs", "add_special_tokens"))
-    fields.refuse_the_rest(body)
-
-    shows_prompt_logprobs = "prompt_logprobs" in options
-    if echoes and "logprobs" in options:
-        options.setdefault("prompt_logprobs", options["logprobs"])
-    options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
-    only_echoes = echoes and type(options.get("max_tokens")) is int and options["max_tokens"] == 0
-    if only_echoes:
-        options["max_tokens"] = 1
-
-    requests: list[ValidRequest] = []
     echoed = []
-    for prompt in prompts:
-        request = await coordinator.validate(Request(prompt, **options))
-        if len(prompts) * request.n > MAX_CHOICES:
-            raise InvalidRequest("prompt", f"and n ask for more than {MAX_CHOICES} choices")
-        requests.append(request)
-        if not echoes or coordinator.model.tokenizer is None:
+    for prompt, reply in zip(body.prompts, replies.all[:: replies.sampling.n], strict=True):
+        if not body.echo or coordinator.model.tokenizer is None:
             echoed.append("")
-        elif isinstance(prompt, str) and "truncate_prompt_tokens" not in options:
+        elif isinstance(prompt, str) and not replies.sampling.truncate_prompt_tokens:
             echoed.append(prompt)
         else:
-            echoed.append(await coordinator.detokenize(request.prompt, skip_special_tokens=False))
-    layout = _Layout(
-        requests,
-        echoed if echoes else None,
-        only_echoes,
-        shows_ids,
-        shows_prompt_logprobs,
-        writer,
-        coordinator.model.validator.eos_token_ids,
-    )
-    return await answer(call, requests, layout, streaming)
+            echoed.append(await coordinator.detokenize(reply.request.prompt, skip_special_tokens=False))
+    return await _Completions(call, body, replies, echoed).answer()
 
 
-def _prompts(given: Any) -> list[Any]:
-    """One text or list of token ids, or a list of either."""
-    if given is None:
-        raise InvalidRequest("prompt", "is missing")
-    if not isinstance(given, list) or not given or not isinstance(given[0], str | list):
-        return [given]
-    if len(given) > MAX_CHOICES:
-        raise InvalidRequest("prompt", f"has {len(given)} prompts, and the limit is {MAX_CHOICES}")
-    return given
-
-
-@dataclass
-class _Layout:
-    requests: Sequence[ValidRequest]
-    echoed: Sequence[str] | None
-    only_echoes: bool
-    shows_ids: bool
-    shows_prompt_logprobs: bool
-    writer: LogprobWriter
-    eos_token_ids: Sequence[int]
-    offsets: dict[int, int] = field(default_factory=dict)  # Of each choice that has begun.
-
+class _Completions(Choices):
+    _body: Completion
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def __init__(self, call: web.Request, body: Completion, replies: Replies, echoed: Sequence[str]) -> None:
+        super().__init__(call, body, replies)
+        self._echoed = echoed
+        self._offsets: dict[int, int] = {}  # Of each choice that has begun.
+        self._prompt_scores: dict[int, list[Iterator[str]]] = {}  # A copy for each sample of a prompt.
+
     def whole(self, index: int, chunk: Chunk) -> dict[str, Any]:
-        prompt_index = index // self.requests[0].n
-        request, is_first = self.requests[prompt_index], index not in self.offsets
-        offset = self.offsets.setdefault(index, 0)
-        if self.only_echoes:
+        prompt, sampling = self._replies.all[index].request.prompt, self._replies.sampling
+        prompt_index, is_first = index // sampling.n, index not in self._offsets
+        offset = self._offsets.setdefault(index, 0)
+        if self._body.only_echoes:
             chunk = replace(
                 chunk, parts=Parts(), token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
             )
         text, tokens = chunk.parts.text, chunk.token_ids
-        entries: Sequence[TokenLogprobs | None] = chunk.logprobs
-        if is_first and self.echoed:
-            text, tokens = self.echoed[prompt_index] + text, [*request.prompt, *tokens]
+        entries: Sequence[Logprobs | None] = chunk.logprobs
+        if is_first and self._body.echo:
+            text, tokens = self._echoed[prompt_index] + text, [*prompt, *tokens]
             entries = [None, *chunk.prompt_logprobs, *entries]
-        choice = {"index": index, "text": text, "logprobs": None} | ending(chunk, self.eos_token_ids)
-        if request.logprobs is not None:
-            choice["logprobs"], self.offsets[index] = self.writer.for_completions(tokens, entries, offset)
-        if self.shows_ids:
+        choice = {"index": index, "text": text, "logprobs": None} | self._ending(chunk)
+        if sampling.logprobs is not None:
+            choice["logprobs"], self._offsets[index] = self._logprobs.for_completions(tokens, entries, offset)
+        if self._shows_ids:
             choice["token_ids"] = chunk.token_ids
-        if self.shows_ids and is_first:
-            choice["prompt_token_ids"] = list(request.prompt)
-        if self.shows_prompt_logprobs and is_first:
-            choice["prompt_logprobs"] = self.writer.for_prompt(request.prompt, chunk.prompt_logprobs)
+        if self._shows_ids and is_first:
+            choice["prompt_token_ids"] = iter(prompt)
+        if "prompt_logprobs" in self._body.others and is_first:
+            if prompt_index not in self._prompt_scores:
+                pieces = pieces_of(self._logprobs.for_prompt(prompt, chunk.prompt_logprobs))
+                self._prompt_scores[prompt_index] = list(tee(pieces, sampling.n))
+            choice["prompt_logprobs"] = Encoded(self._prompt_scores[prompt_index].pop())
         return choice
 
-    def piece(self, index: int, chunk: Chunk) -> str | None:
-        if index not in self.offsets or chunk.finish_reason or chunk.logprobs or self.shows_ids:
+    def piece(self, index: int, chunk: Chunk) -> str | dict[str, Any]:
+        if index not in self._offsets and self._replies.sampling.prompt_logprobs is not None:
+            return self.whole(index, chunk)
+        if index not in self._offsets or chunk.finish_reason or chunk.logprobs or self._shows_ids:
             return to_json(self.whole(index, chunk))
         # A token without text still gets its event, since benchmarks time tokens by them.
         text = to_json(chunk.parts.text)
         return f'{{"index":{index},"text":{text},"logprobs":null,"finish_reason":null}}'
-
-    def extras(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
-        return {}

@@ -1,12 +1,13 @@
 """Log-probabilities, in the layouts of OpenAI's routes and of vLLM's `prompt_logprobs`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moray_coordinator.generation.request import TokenLogprobs
 from moray_coordinator.text.tokenizer import Tokenizer
+from moray_worker.contract.request import Logprobs
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class LogprobWriter:
@@ -22,54 +23,46 @@ class LogprobWriter:
         except UnicodeDecodeError:  # Parts of characters would otherwise all share one name.
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes[token])
 
-    def for_chat(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[str, Any]]:
-        return [
+    def for_chat(self, tokens: Sequence[int], entries: Sequence[Logprobs]) -> Iterator[dict[str, Any]]:
+        return (
             self._described(token, own) | {"top_logprobs": list(map(self._described, top_tokens, top))}
             for token, (own, top_tokens, top) in zip(tokens, entries, strict=True)
-        ]
+        )
 
     def for_completions(
-        self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None], offset: int
+        self, tokens: Sequence[int], entries: Sequence[Logprobs | None], offset: int
     ) -> tuple[dict[str, Any], int]:
         """Also returns the text offset of the next token."""
         offsets = []
         for token in tokens:
             offsets.append(offset)
             if self._bytes:  # Every byte but a continuation byte starts a character.
-                offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes[token])
+                offset += len(self._bytes[token].translate(None, _CONTINUATION_BYTES))
         layout = {
-            "tokens": list(map(self.name, tokens)),
-            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
-            "top_logprobs": list(map(self._by_name, tokens, entries)),
+            "tokens": map(self.name, tokens),
+            "token_logprobs": (entry and _finite(entry.logprob) for entry in entries),
+            "top_logprobs": map(self._by_name, tokens, entries),
             "text_offset": offsets,
         }
         return layout, offset
 
     def for_prompt(
-        self, prompt: Sequence[int], entries: Sequence[TokenLogprobs]
-    ) -> list[dict[int, Any] | None]:
-        positions: list[dict[int, Any] | None] = [None]
+        self, prompt: Sequence[int], entries: Sequence[Logprobs]
+    ) -> Iterator[dict[int, Any] | None]:
+        yield None
         for token, (own, top_tokens, top) in zip(prompt[1:], entries, strict=True):
             ranks = {each: rank for rank, each in enumerate(top_tokens, start=1)}
-            logprobs = {token: own} | dict(zip(top_tokens, top, strict=True))
-            positions.append(
-                {
-                    each: {
-                        "logprob": _finite(value),
-                        "rank": ranks.get(each),
-                        "decoded_token": self.name(each),
-                    }
-                    for each, value in logprobs.items()
-                }
-            )
-        return positions
+            yield {
+                each: {"logprob": _finite(value), "rank": ranks.get(each), "decoded_token": self.name(each)}
+                for each, value in ({token: own} | dict(zip(top_tokens, top, strict=True))).items()
+            }
 
-    def _by_name(self, token: int, entry: TokenLogprobs | None) -> dict[str, float] | None:
+    def _by_name(self, token: int, entry: Logprobs | None) -> dict[str, float] | None:
         if entry is None:
             return None
         by_name: dict[str, float] = {}
         for each, logprob in (
-            *zip(entry.top_token_ids, entry.top_logprobs, strict=True),
+            *zip(entry.top_tokens, entry.top_logprobs, strict=True),
             (token, entry.logprob),
         ):
             by_name.setdefault(self.name(each), _finite(logprob))  # Of two with one name, the likelier stays.

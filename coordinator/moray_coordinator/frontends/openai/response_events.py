@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from moray_coordinator.generation.reply import Reply
+from moray_coordinator.generation.reply import Usage
 from moray_coordinator.generation.request import Chunk
 
 Item = dict[str, Any]
@@ -34,7 +34,7 @@ class ResponseBuilder:
         events, self._events = self._events, []
         return events
 
-    def add(self, chunk: Chunk, reply: Reply) -> None:
+    def add(self, chunk: Chunk, usage: Usage) -> None:
         for part in chunk.parts:
             kind = "message" if part.kind == "text" else part.kind
             if part.id:
@@ -43,29 +43,28 @@ class ResponseBuilder:
                 self._begin(kind)
             self._extend(part.text)
         if chunk.finish_reason:
-            self._finish(reply, cut_short=chunk.finish_reason == "length")
+            self._finish(usage, cut_short=chunk.finish_reason == "length")
 
     def fail(self, message: str) -> None:
         self._close("incomplete")
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": message}}
         self._emit("failed", response=self.response())
 
-    def _finish(self, reply: Reply, cut_short: bool) -> None:
+    def _finish(self, usage: Usage, cut_short: bool) -> None:
         status = "incomplete" if cut_short else "completed"
         self._close(status)
         if all(item["type"] == "reasoning" for item in self._done):
             self._begin("message")  # Clients look for one, and some retry until they get it.
             self._close(status)
-        prompt_tokens = len(reply.request.prompt)
         self._response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "usage": {
-                "input_tokens": prompt_tokens,
-                "input_tokens_details": {"cached_tokens": reply.cached_tokens},
-                "output_tokens": reply.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
-                "total_tokens": prompt_tokens + reply.completion_tokens,
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
         self._emit(status, response=self.response())

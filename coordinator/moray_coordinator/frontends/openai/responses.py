@@ -1,26 +1,21 @@
 """POST /v1/responses. Nothing is stored, so each call carries its whole conversation."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from aiohttp import web
+from pydantic import SkipValidation
 
 from moray_coordinator.chat.conversation import joined_text
-from moray_coordinator.errors import InvalidRequest, RequestError
-from moray_coordinator.frontends.openai import fields
-from moray_coordinator.frontends.openai.chat import take_chat
+from moray_coordinator.errors import InvalidRequest, RequestError, checked
+from moray_coordinator.frontends.http.body import COORDINATOR, Object, takes
+from moray_coordinator.frontends.http.options import Generating
+from moray_coordinator.frontends.http.writing import json_response, stream_events, to_json
+from moray_coordinator.frontends.openai.choices import error_event
+from moray_coordinator.frontends.openai.fields import ChatFields, Constrained
 from moray_coordinator.frontends.openai.response_events import ResponseBuilder
-from moray_coordinator.frontends.openai.wire import (
-    COORDINATOR,
-    json_response,
-    read_body,
-    stream_events,
-    to_json,
-)
-from moray_coordinator.generation.reply import Reply
-from moray_coordinator.generation.request import Request
-from moray_coordinator.metrics import Metrics
+from moray_coordinator.generation.reply import Replies
 
 routes = web.RouteTableDef()
 
@@ -31,19 +26,25 @@ _REPEATED_FIELDS = (
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 
 
+class ResponseRequest(Generating):
+    input: SkipValidation[str | list[dict[str, Any]]]
+
+
+class _AsChat(Constrained, ChatFields):
+    stream_options: Object | None = None
+
+
 @routes.post("/v1/responses")
-async def respond(call: web.Request) -> web.StreamResponse:
-    coordinator, body = call.app[COORDINATOR], await read_body(call)
-    fields.check_model(body, coordinator.model)
-    repeated = {name: body[name] for name in _REPEATED_FIELDS if name in body}
-    streams = fields.take_streaming(body).on
-    with fields.errors_renamed(_NAMES):
-        _recast_as_chat(body)
-        chat, options = take_chat(body), fields.take_sampling(body, call.headers.get("X-Request-Id"))
-        fields.refuse_the_rest(body)
-        request = await coordinator.validate(Request(chat, **options))
+@takes(ResponseRequest)
+async def respond(call: web.Request, given: ResponseRequest) -> web.StreamResponse:
+    """A chat turn in the Responses format."""
+    coordinator, fields = call.app[COORDINATOR], dict(given)
+    repeated = {name: fields[name] for name in _REPEATED_FIELDS if name in fields}
+    _recast_as_chat(fields)
+    body = checked(_AsChat, fields)
+    replies = await body.replies(call, [body.chat()], body.constraint(), _NAMES)
     heading = {
-        "id": f"resp_{request.request_id}",
+        "id": f"resp_{replies.request_id}",
         "object": "response",
         "created_at": int(time.time()),
         "model": coordinator.model.name,
@@ -53,21 +54,21 @@ async def respond(call: web.Request) -> web.StreamResponse:
         "store": False,
     }
     builder = ResponseBuilder(heading | repeated)
-    with coordinator.reply_to(request) as reply:
-        if streams:
-            return await stream_events(call, _events(reply, builder, coordinator.metrics))
-        builder.add(await reply.whole(), reply)
+    with replies:
+        if body.stream:
+            return await stream_events(call, _events(replies, builder), error_event)
+        builder.add((await replies.wholes())[0], replies.usage)
     return json_response(builder.response())
 
 
-async def _events(reply: Reply, builder: ResponseBuilder, metrics: Metrics) -> AsyncIterator[str]:
+async def _events(replies: Replies, builder: ResponseBuilder) -> AsyncGenerator[str, None]:
     def news() -> str:
         return "".join(f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in builder.take_events())
 
     yield news()
     try:
-        async for chunk in reply:
-            builder.add(chunk, reply)
+        async for _, chunk in replies:
+            builder.add(chunk, replies.usage)
             if text := news():
                 yield text
     except RequestError as error:
@@ -76,22 +77,29 @@ async def _events(reply: Reply, builder: ResponseBuilder, metrics: Metrics) -> A
         raise
 
 
-def _recast_as_chat(body: fields.Body) -> None:
+def _recast_as_chat(body: dict[str, Any]) -> None:
     include = body.pop("include", [])
     if not isinstance(include, list) or any(each != "reasoning.encrypted_content" for each in include):
         raise InvalidRequest("include", "is not supported")
-    text = fields.take_object(body, "text")
-    asked = {"top_logprobs": 0, "n": 1, "prompt": None, "prompt_logprobs": None}
+    text = _take_object(body, "text")
+    asked = {
+        "top_logprobs": 0,
+        "logprobs": None,
+        "best_of": 1,
+        "n": 1,
+        "prompt": None,
+        "prompt_logprobs": None,
+    }
     for name, nothing in asked.items():
         if body.pop(name, nothing) != nothing:
             raise InvalidRequest(name, "is not supported in responses")
     if "verbosity" in text:
         body["verbosity"] = text["verbosity"]
-    if layout := fields.take_object(text, "format"):
+    if layout := _take_object(text, "format"):
         body["response_format"] = {"type": layout.get("type"), "json_schema": layout}
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
-    if effort := fields.take_object(body, "reasoning").get("effort"):
+    if effort := _take_object(body, "reasoning").get("effort"):
         body["reasoning_effort"] = effort
     if isinstance(body.get("tools"), list):
         body["tools"] = list(map(_nested_function, body["tools"]))
@@ -99,6 +107,12 @@ def _recast_as_chat(body: fields.Body) -> None:
         body["tool_choice"] = _nested_function(body["tool_choice"])
     instructions = [{"role": "system", "content": body.pop("instructions")}] if "instructions" in body else []
     body["messages"] = instructions + _messages(body.pop("input", None))
+
+
+def _take_object(body: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(value := body.pop(name, {}), dict):
+        raise InvalidRequest(name, "must be an object")
+    return {key: item for key, item in value.items() if item is not None}
 
 
 def _nested_function(given: Any) -> Any:

@@ -4,13 +4,16 @@ import time
 from typing import Any
 
 from aiohttp import web
+from pydantic import SkipValidation
 
 from moray_coordinator import __version__
-from moray_coordinator.errors import InvalidRequest, Unavailable
-from moray_coordinator.frontends.openai import fields
-from moray_coordinator.frontends.openai.chat import take_chat
+from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.frontends.http.body import COORDINATOR, Body, check_model, takes
+from moray_coordinator.frontends.http.errors import error_response
+from moray_coordinator.frontends.http.options import refuse_unsupported
+from moray_coordinator.frontends.http.writing import json_response, long_json_response
+from moray_coordinator.frontends.openai.fields import ChatFields
 from moray_coordinator.frontends.openai.logprobs import LogprobWriter
-from moray_coordinator.frontends.openai.wire import COORDINATOR, describe_error, json_response, read_body
 
 routes = web.RouteTableDef()
 
@@ -19,13 +22,15 @@ _STARTED_AT = int(time.time())
 
 @routes.get("/v1/models")
 async def models(call: web.Request) -> web.Response:
+    """The served names."""
     names = call.app[COORDINATOR].model.names
     return json_response({"object": "list", "data": [_model_card(call, name) for name in names]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(call: web.Request) -> web.Response:
-    fields.check_model({"model": call.match_info["name"]}, call.app[COORDINATOR].model)
+    """One served name."""
+    check_model(call, call.match_info["name"])
     return json_response(_model_card(call, call.match_info["name"]))
 
 
@@ -42,37 +47,52 @@ def _model_card(call: web.Request, name: str) -> dict[str, Any]:
     }
 
 
+class Tokenize(ChatFields):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
 @routes.post("/tokenize")
-async def tokenize(call: web.Request) -> web.Response:
-    coordinator, body = call.app[COORDINATOR], await read_body(call)
-    fields.check_model(body, coordinator.model)
-    prompt = take_chat(body) if "messages" in body else body.pop("prompt", None)
-    if prompt is None or isinstance(prompt, list):
-        raise InvalidRequest("prompt", "must be text")
-    adds_special_tokens = fields.take_switch(body, "add_special_tokens", default=True)
-    shows_text = fields.take_switch(body, "return_token_strs")
-    fields.refuse_the_rest(body)
-    tokens = await coordinator.tokenize(prompt, adds_special_tokens)
+@takes(Tokenize)
+async def tokenize(call: web.Request, body: Tokenize) -> web.StreamResponse:
+    """The tokens of a prompt, or of messages and tools."""
+    coordinator, prompt = (
+        call.app[COORDINATOR],
+        body.chat() if "messages" in body.model_fields_set else body.prompt,
+    )
+    if prompt is None:
+        raise InvalidRequest("prompt", "is missing")
+    refuse_unsupported(body.others)
+    tokens = await coordinator.tokenize(prompt, body.add_special_tokens)
     reply = {"count": len(tokens), "max_model_len": coordinator.pool.info.max_model_len, "tokens": tokens}
-    texts = list(map(LogprobWriter(coordinator.model.tokenizer).name, tokens)) if shows_text else None
-    return json_response(reply | {"token_strs": texts})
+    texts = map(LogprobWriter(coordinator.model.tokenizer).name, tokens) if body.return_token_strs else None
+    return await long_json_response(call, reply | {"token_strs": texts})
+
+
+class Detokenize(Body):
+    tokens: SkipValidation[list[int]]
+    skip_special_tokens: bool = False
 
 
 @routes.post("/detokenize")
-async def detokenize(call: web.Request) -> web.Response:
-    coordinator, body = call.app[COORDINATOR], await read_body(call)
-    fields.check_model(body, coordinator.model)
-    with fields.errors_renamed({"token_ids": "tokens"}):
-        text = await coordinator.detokenize(
-            body.get("tokens", ""), fields.take_switch(body, "skip_special_tokens")
+@takes(Detokenize)
+async def detokenize(call: web.Request, body: Detokenize) -> web.Response:
+    """The text of token ids."""
+    try:
+        return json_response(
+            {"prompt": await call.app[COORDINATOR].detokenize(body.tokens, body.skip_special_tokens)}
         )
-    return json_response({"prompt": text})
+    except InvalidRequest as error:
+        error.field = "tokens"
+        raise
 
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(call: web.Request) -> web.Response:
+    """The named tokens and the chat template."""
     served = call.app[COORDINATOR].model
-    tokenizer = served.validator.tokenizer_for("tokenizer_info")
+    tokenizer = served.prompts.tokenizer_for("tokenizer_info")
     # A model without a template names no tokens, but it does have end tokens.
     ends = [tokenizer.decode([token], False) for token in served.validator.eos_token_ids]
     info = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": ends[0] if ends else None}
@@ -83,30 +103,35 @@ async def tokenizer_info(call: web.Request) -> web.Response:
 
 @routes.post("/reset_prefix_cache")
 async def reset_prefix_cache(call: web.Request) -> web.Response:
+    """Empties the prefix cache."""
     call.app[COORDINATOR].pool.reset_prefix_cache()
     return json_response({"success": True})
 
 
 @routes.get("/version")
 async def version(call: web.Request) -> web.Response:
+    """Moray's version."""
     return json_response({"version": __version__})
 
 
 @routes.get("/health")
 async def health(call: web.Request) -> web.Response:
+    """200 when it can serve, and otherwise 503."""
     pool = call.app[COORDINATOR].pool
     if pool.ready:
         return web.Response()
     why = "the server is stopping" if pool.stopping else "no replica is ready"
-    return json_response(describe_error(Unavailable(why)), 503)
+    return error_response(call, 503, why)
 
 
 @routes.get("/live")
 async def live(call: web.Request) -> web.Response:
+    """200 while the coordinator runs."""
     return web.Response()
 
 
 @routes.get("/metrics")
 async def metrics(call: web.Request) -> web.Response:
+    """Prometheus metrics."""
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=call.app[COORDINATOR].metrics.render(), headers=headers)

@@ -58,8 +58,8 @@ class PrefixCache:
     def announce(self, sequence: SequenceState) -> None:
         """Enters a prompt in the tree on arrival, so that those ahead of it see where it parts from them."""
         request, tree = sequence.request, self.store.tree
-        if self._enabled and not request.skip_prefix_cache:
-            node = tree.reach(tree.root(request.cache_salt), sequence.tokens, len(sequence.tokens))
+        if self._enabled and not request.sampling.skip_prefix_cache:
+            node = tree.reach(tree.root(request.sampling.cache_salt), sequence.tokens, len(sequence.tokens))
             node.claims += 1
             self._claims[sequence] = _Claim(node)
 

@@ -1,0 +1,75 @@
+"""Writes a request's grammar, and has a process of its own prove that it compiles."""
+
+import asyncio
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+
+from moray_coordinator.chat.conversation import Conversation
+from moray_coordinator.chat.dialect import Dialect
+from moray_coordinator.chat.tool_schemas import Rigour, rigours_for
+from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.text import grammar_check
+from moray_coordinator.text.grammar import Constraint, GrammarBuilder
+from moray_worker.contract.confinement import HEADER, ForkServer, Frame
+
+_MOST_CHECKS_AT_ONCE = 8
+# Clients send the same few schemas again and again.
+_MOST_REMEMBERED = 256
+_MOST_REMEMBERED_BYTES = 2**17
+
+
+class GrammarWriter:
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(min(_MOST_CHECKS_AT_ONCE, len(os.sched_getaffinity(0)) + 1))
+        self._verdicts: OrderedDict[bytes, Frame] = OrderedDict()  # The longest unused come first.
+
+    async def write(
+        self,
+        field: str,
+        constraint: Constraint | None,
+        dialect: Dialect | None,
+        chat: Conversation | None,
+        prompt: Sequence[int],
+    ) -> str:
+        def draft(rigour: Rigour) -> bytes:
+            builder = GrammarBuilder()
+            answer = builder.constraint(constraint) if constraint else None
+            if chat and dialect:
+                answer = dialect.frame(builder, None if chat.must_call else answer, chat, prompt, rigour)
+            return builder.draft(answer or "").encode()
+
+        for rigour in rigours_for(chat.callable_tools if chat else []):
+            kind, _, text = await self._verdict_on(await asyncio.to_thread(draft, rigour))
+            if kind == grammar_check.GRAMMAR:
+                return text.decode()
+        raise InvalidRequest(field, f"cannot be used: {text.decode()}")
+
+    async def _verdict_on(self, draft: bytes) -> Frame:
+        key = hashlib.sha256(draft).digest()
+        try:
+            verdict = self._verdicts.pop(key, None) or await self._check(draft)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return Frame(grammar_check.PROBLEM, 0, b"it is too deep, or takes too much time or memory")
+        if len(verdict.payload) <= _MOST_REMEMBERED_BYTES:
+            self._verdicts[key] = verdict
+            if len(self._verdicts) > _MOST_REMEMBERED:
+                self._verdicts.popitem(last=False)
+        return verdict
+
+    async def _check(self, draft: bytes) -> Frame:
+        """The job ends as soon as its caller has left."""
+        async with self._turns:
+            reader, writer = await asyncio.open_unix_connection(sock=self._forks.fork())
+            try:
+                writer.write(Frame(grammar_check.GRAMMAR, 0, draft).encode())
+                kind, subject, length = HEADER.unpack(await reader.readexactly(HEADER.size))
+                return Frame(kind, subject, await reader.readexactly(length))
+            finally:
+                writer.transport.abort()
+
+    @cached_property
+    def _forks(self) -> ForkServer:
+        return ForkServer(grammar_check.__name__)
