@@ -4,10 +4,13 @@ Whatever a model says, the result does not depend on how its tokens are grouped,
 its text, sound JSON arguments come out unchanged, and the reply can be sent back as history.
 """
 
+import itertools
 import json
 import random
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import atheris
 
@@ -36,6 +39,15 @@ PIECES += [b"\xf0\x9f", b"\x98\x80", b"\xff"]
 END = len(PIECES)
 TYPES = {"s": "string", "i": "integer", "n": ["string", "null"], "a": "array", "o": ["object", "string"]}
 TOOLS = {"f": Tool("f", parameters={"properties": {key: {"type": kind} for key, kind in TYPES.items()}})}
+SEEDS = (
+    """x</think><tool_call>{"name": "f", "arguments": {"s": "x\\ud83d\\ude00", "i": "7"}}</tool_call>x""",
+    """<TOOLCALL>[{'arguments': {'a': [None, '\\x41']}, 'name': 'f'}, {"name": "f", "s": 1}]</TOOLCALL>""",
+    """{"function": {"name": "f", "parameters": "{\\"o\\": {\\"s\\": \\"\\\\u00e9\\"}}"}}""",
+    "<tool_call><function=f><parameter=s>\nx\n</parameter>\n<parameter=a>\n[1]\n</parameter>\n</function>",
+    "<think>x<function=f><parameter=o>\n{'a': 1}\n<parameter=n>\nNone\n</parameter>\n</tool_call></think>",
+    '<|channel|>analysis<|message|>x<|end|><|start|> to=functions.f<|message|>{"i": "1", "s": 2}<|call|>',
+    '[{"a": "\\u00e9\\n", "s": -1.5e3}, true, null]',
+)
 
 
 def choose_parser(rng):
@@ -87,6 +99,17 @@ def check(data):
     check_sound_json(tokens)
 
 
+def as_input(text):
+    rest, tokens = text.encode(), []
+    while rest:
+        tokens.append(PIECES.index(piece := max(filter(rest.startswith, PIECES), key=len)))
+        rest = rest.removeprefix(piece)
+    return bytes(tokens)
+
+
 if __name__ == "__main__":
-    atheris.Setup([sys.argv[0], "-max_len=160", "-timeout=10", *sys.argv[1:]], check)
-    atheris.Fuzz()
+    with tempfile.TemporaryDirectory() as corpus:
+        for place, (setting, seed) in enumerate(itertools.product(range(12), SEEDS)):
+            Path(corpus, str(place)).write_bytes(bytes([setting]) + as_input(seed))
+        atheris.Setup([sys.argv[0], "-max_len=160", "-timeout=10", *sys.argv[1:], corpus], check)
+        atheris.Fuzz()
