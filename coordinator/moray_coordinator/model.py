@@ -19,7 +19,7 @@ from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.sampling import Sampling
 from moray_worker.describe.config import read_json
-from moray_worker.describe.download import METADATA_FILES, download
+from moray_worker.describe.download import download_metadata
 from moray_worker.describe.metadata import Checkpoint
 
 log = structlog.get_logger()
@@ -71,7 +71,8 @@ def _load_text(
         return *load_gguf_text(checkpoint.gguf, checkpoint.vocab_size, source), {}
     folder = checkpoint.folder
     if given := settings.tokenizer:
-        folder = Path(given) if os.path.isdir(given) else download(given, METADATA_FILES)
+        hub = settings.hub._replace(revision=checkpoint.commit if given == settings.model else None)
+        folder = Path(given) if os.path.isdir(given) else download_metadata(given, hub)
     tokenizer = load_tokenizer(folder, checkpoint.vocab_size)
     if given and tokenizer is None:
         raise StartupError(f"--tokenizer {given} has no tokenizer.json")

@@ -7,23 +7,25 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NoReturn
 
 import structlog
 
-from moray_coordinator.cluster.connection import existing_ray, private_ray
+from moray_coordinator.cluster.connection import existing_ray, private_ray, watch_ray
 from moray_coordinator.cluster.gpu_check import checking_gpus
 from moray_coordinator.cluster.progress import StartupProgress
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access
+from moray_coordinator.frontends.grpc.cluster_service import ClusterService
 from moray_coordinator.frontends.grpc.server import serve_grpc
 from moray_coordinator.frontends.http.server import serve_http
 from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.settings import ServerSettings, flag_of
+from moray_coordinator.versions import Reloader, fix_version
 from moray_worker.contract.errors import StartupError
-from moray_worker.describe.metadata import inspect_checkpoint, open_checkpoint
+from moray_worker.describe.metadata import Checkpoint, inspect_checkpoint
 
 log = structlog.get_logger()
 
@@ -35,6 +37,7 @@ class Server:
     coordinator: Coordinator
     grpc_address: str
     http_url: str
+    ray_watch: asyncio.Task[NoReturn]  # It raises once the server cannot go on.
 
 
 @asynccontextmanager
@@ -44,31 +47,36 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
     access = Access.from_settings(settings)
     for note in settings.notes:
         log.info(note)
-    checkpoint = await asyncio.to_thread(
-        inspect_checkpoint, settings.model, settings.load_format, settings.quantization
-    )
+    checkpoint = await asyncio.to_thread(inspect_checkpoint, settings)
     model = await asyncio.to_thread(load_served_model, settings.model, checkpoint, settings)
     pool = ReplicaPool(settings.max_concurrent_requests, settings.failover_timeout_seconds)
     coordinator, fleet = Coordinator(model, pool), Fleet(pool, settings)
+    reloader = Reloader(settings, checkpoint, coordinator, fleet)
     async with AsyncExitStack() as stack:
-        address, url = await _listen(stack, coordinator, settings, access, fleet)
+        cluster = ClusterService(coordinator, fleet, reloader, access)
+        address, url = await _listen(stack, coordinator, settings, access, cluster)
         log.info("starting", model=settings.model, replicas=fleet.wanted, ranks=settings.tensor_parallel_size)
-        await _start_replicas(stack, settings, fleet)
+        ray_watch = await _start_replicas(stack, settings, checkpoint, fleet)
         stack.push_async_callback(pool.drain, settings.shutdown_timeout)
-        await _wait_for_replicas(fleet, pool)
+        stack.callback(reloader.stop)
+        await _wait_for_replicas(fleet, pool, ray_watch)
         _note_unused_kernel_choices(settings, coordinator.pool.info.device)
         gc.freeze()  # Each full collection would otherwise walk all of Ray while streams wait.
         log.info("serving", http=url, grpc=address, start_seconds=round(time.monotonic() - started, 1))
-        yield Server(coordinator, address, url)
+        yield Server(coordinator, address, url, ray_watch)
 
 
 async def _listen(
-    stack: AsyncExitStack, coordinator: Coordinator, settings: ServerSettings, access: Access, fleet: Fleet
+    stack: AsyncExitStack,
+    coordinator: Coordinator,
+    settings: ServerSettings,
+    access: Access,
+    cluster: ClusterService,
 ) -> tuple[str, str]:
     """The gRPC address, and the HTTP URL if there is one."""
 
     async def grpc_on(port: int) -> str:
-        return await stack.enter_async_context(serve_grpc(coordinator, settings.host, port, access, fleet))
+        return await stack.enter_async_context(serve_grpc(coordinator, settings.host, port, access, cluster))
 
     if settings.grpc:
         return await grpc_on(settings.port), ""
@@ -90,7 +98,10 @@ def _note_unused_kernel_choices(settings: ServerSettings, device: str) -> None:
             log.info(f"{flag_of(name)} is unused: it chooses a GPU kernel, and the model runs on CPU")
 
 
-async def _start_replicas(stack: AsyncExitStack, settings: ServerSettings, fleet: Fleet) -> None:
+async def _start_replicas(
+    stack: AsyncExitStack, settings: ServerSettings, checkpoint: Checkpoint, fleet: Fleet
+) -> asyncio.Task[NoReturn]:
+    """Returns the task that watches Ray."""
     ray = existing_ray(settings.ray_address) if settings.ray_address else private_ray(settings.ranks)
     async with checking_gpus(settings.device != "cpu" and not settings.ray_address) as gpu_verdict:
         await stack.enter_async_context(ray)
@@ -98,21 +109,21 @@ async def _start_replicas(stack: AsyncExitStack, settings: ServerSettings, fleet
 
         if (device := await choose_device(settings)) == "cuda":
             await gpu_verdict()
-    location = await asyncio.to_thread(_location_for_ranks, settings)
+    version = await asyncio.to_thread(fix_version, settings, checkpoint)
+    log.info("the checkpoint is fixed", checkpoint=version.identity)
+    ray_watch = asyncio.create_task(watch_ray())
+    stack.callback(ray_watch.cancel)
     stack.push_async_callback(fleet.stop)
-    fleet.start(functools.partial(placed_replica, settings, location, device))
+    fleet.start(functools.partial(placed_replica, settings, device), version)
+    return ray_watch
 
 
-def _location_for_ranks(settings: ServerSettings) -> str:
-    if settings.ray_address and not Path(settings.model).expanduser().exists():
-        return settings.model  # Each node fetches it into its own cache.
-    return open_checkpoint(settings.model, weights=settings.load_format != "dummy").location
-
-
-async def _wait_for_replicas(fleet: Fleet, pool: ReplicaPool) -> None:
+async def _wait_for_replicas(fleet: Fleet, pool: ReplicaPool, ray_watch: asyncio.Task[NoReturn]) -> None:
     """Until one is ready, and each of the others is ready too, waits for resources or has been lost."""
     with StartupProgress() as progress:
         while fleet.failure is None:
+            if ray_watch.done():
+                await ray_watch
             starting = [each for each in fleet.replicas if each.state == "starting" and not each.restarts]
             if starting:
                 progress.show(starting[0].detail, starting[0].fraction)

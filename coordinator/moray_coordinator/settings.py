@@ -106,7 +106,7 @@ class ServerSettings(BaseSettings, EngineSettings):
         description="The key that HTTP and gRPC calls must carry, or several. Clients send the same setting.",
     )
     admin_key: SecretStr | None = Field(
-        default=None, description="The key that `moray scale` needs. Without one, scaling is off."
+        default=None, description="The key that `moray scale` and `moray reload` need."
     )
     allowed_origins: Words = Field(
         default=[], description="The web pages that may call, such as `https://chat.example.com`, or `*`."

@@ -11,7 +11,20 @@ from typing import Any, NoReturn
 import uvloop
 
 from moray import MorayError, __version__
-from moray.cli import bench, bench_kernels, chat, generate, kernels, node, plan, scale, serve, status, verify
+from moray.cli import (
+    bench,
+    bench_kernels,
+    chat,
+    generate,
+    kernels,
+    node,
+    plan,
+    reload,
+    scale,
+    serve,
+    status,
+    verify,
+)
 from moray.cli.environment import load_environment
 from moray.cli.parser import CommandParser
 from moray_coordinator.errors import RequestError
@@ -24,6 +37,7 @@ _COMMANDS = {
     "chat": chat,
     "status": status,
     "scale": scale,
+    "reload": reload,
     "node": node,
     "bench": bench,
     "bench kernels": bench_kernels,

@@ -65,7 +65,7 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     from moray_worker.startup.sizing import plan_memory
     from moray_worker.startup.start import kernel_options
 
-    checkpoint = open_checkpoint(settings.model, weights=False)
+    checkpoint = open_checkpoint(settings.model, weights=False, hub=settings.hub)
     checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
     hardware, card_bytes, most_ranks = _hardware(settings, card_bytes)
     try:

@@ -32,7 +32,7 @@ async def run(arguments: argparse.Namespace) -> None:
             status = await cluster.Scale(pb.ScaleRequest(replicas=arguments.replicas), timeout=CALL_SECONDS)
         shown = None
         while True:
-            if (progress := _progress(status)) != shown:
+            if (progress := progress_of(status)) != shown:
                 print(shown := progress, flush=True)
             states = [replica.state for replica in status.replicas]
             if not arguments.wait or states == ["ready"] * status.wanted_replicas:
@@ -41,7 +41,7 @@ async def run(arguments: argparse.Namespace) -> None:
             status = await status_of(cluster)
 
 
-def _progress(status: pb.ClusterStatus) -> str:
+def progress_of(status: pb.ClusterStatus) -> str:
     others = [replica for replica in status.replicas if replica.state != "ready"]
     notes = "".join(f"; replica {replica.number}: {replica.detail or replica.state}" for replica in others)
     return f"{len(status.replicas) - len(others)} ready, {status.wanted_replicas} wanted{notes}"

@@ -15,13 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
-    from moray_coordinator.cluster.connection import RayNodeDied, watch_own_node
+    from moray_coordinator.cluster.connection import RayNodeDied
     from moray_coordinator.server import running_server
 
     try:
-        async with running_server(settings_from(arguments)):
+        async with running_server(settings_from(arguments)) as server:
             with suppress(asyncio.CancelledError):  # A signal is how a server is meant to end.
-                await watch_own_node()
+                await server.ray_watch
     except RayNodeDied as error:
         print(f"moray: error: {error}", file=sys.stderr, flush=True)
         os._exit(1)

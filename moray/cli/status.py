@@ -92,20 +92,24 @@ def _render(status: pb.ClusterStatus | MorayError) -> RenderableType:
     if isinstance(status, MorayError):
         return Text(str(status), "red")
     ready = sum(replica.state == "ready" for replica in status.replicas)
-    summary = f"{status.model}: {ready} of {status.wanted_replicas} replicas ready"
+    summary = f"{status.model} ({status.checkpoint or 'starting':.12}): "
+    summary += f"{ready} of {status.wanted_replicas} replicas ready"
     summary += f", {status.open_requests} open requests"
     summary += f", {status.held_requests} waiting for a replica" if status.held_requests else ""
     summary += ", stopping" if status.stopping else ""
+    summary += ", reloading" if status.reload_state in ("fetching", "replacing") else ""
     columns = ("replica", "state", "restarts", "running", "waiting", "slots", "KV cache", "prefix hits")
     replicas = Table(*columns, box=None, pad_edge=False)
     ranks = Table("replica", "rank", "node", "pid", "card", box=None, pad_edge=False)
-    notes = []
+    notes = [Text(f"the last reload failed: {status.reload_failure}", "red")] if status.reload_failure else []
     for replica in status.replicas:
         state = Text(replica.state, _COLOURS.get(replica.state, "yellow"))
         replicas.add_row(str(replica.number), state, str(replica.restarts), *_load(replica))
         for index, rank in enumerate(replica.ranks):
             card = f"{rank.card} (GPU {rank.gpu})" if rank.gpu else rank.card
             ranks.add_row(str(replica.number), str(index), Text(rank.node), str(rank.pid), Text(card))
+        if replica.checkpoint != status.checkpoint:
+            notes.append(Text(f"replica {replica.number}: checkpoint {replica.checkpoint:.12}"))
         kernels = ", ".join(f"{operation}={kernel}" for operation, kernel in sorted(replica.kernels.items()))
         if note := replica.detail or (kernels and f"kernels: {kernels}"):
             notes.append(Text(f"replica {replica.number}: {note}"))

@@ -56,7 +56,7 @@ def verify(
 
     dummy = settings.load_format == "dummy"
     device = operations.device if operations else choose_device(settings)  # Before any download.
-    checkpoint = open_checkpoint(settings.model, weights=not dummy)
+    checkpoint = open_checkpoint(settings.model, weights=not dummy, hub=settings.hub)
     checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
     if operations is None:
         operations = create_operations(kernel_options(settings, checkpoint, device), device)

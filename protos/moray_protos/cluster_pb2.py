@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoray_protos/cluster.proto\x12\x08moray.v1\"\x12\n\x10GetStatusRequest\" \n\x0cScaleRequest\x12\x10\n\x08replicas\x18\x01 \x01(\x05\"\xc2\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x10\n\x08stopping\x18\x04 \x01(\x08\x12\x17\n\x0fwanted_replicas\x18\x05 \x01(\x05\x12\x15\n\ropen_requests\x18\x06 \x01(\x05\x12\x15\n\rheld_requests\x18\x07 \x01(\x05\x12)\n\x08replicas\x18\x08 \x03(\x0b\x32\x17.moray.v1.ReplicaStatus\"\xfb\x02\n\rReplicaStatus\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\x05\x12#\n\x05ranks\x18\x05 \x03(\x0b\x32\x14.moray.v1.RankStatus\x12\x35\n\x07kernels\x18\x06 \x03(\x0b\x32$.moray.v1.ReplicaStatus.KernelsEntry\x12\x18\n\x10running_requests\x18\x07 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x08 \x01(\x05\x12\x12\n\nused_slots\x18\t \x01(\x05\x12\x13\n\x0btotal_slots\x18\n \x01(\x05\x12\x12\n\nused_pages\x18\x0b \x01(\x05\x12\x13\n\x0btotal_pages\x18\x0c \x01(\x05\x12\x17\n\x0fprefix_hit_rate\x18\r \x01(\x01\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\nRankStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0b\n\x03gpu\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61rd\x18\x04 \x01(\t2\x85\x01\n\x07\x43luster\x12@\n\tGetStatus\x12\x1a.moray.v1.GetStatusRequest\x1a\x17.moray.v1.ClusterStatus\x12\x38\n\x05Scale\x12\x16.moray.v1.ScaleRequest\x1a\x17.moray.v1.ClusterStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoray_protos/cluster.proto\x12\x08moray.v1\"\x12\n\x10GetStatusRequest\" \n\x0cScaleRequest\x12\x10\n\x08replicas\x18\x01 \x01(\x05\"0\n\rReloadRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"\x84\x02\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x10\n\x08stopping\x18\x04 \x01(\x08\x12\x17\n\x0fwanted_replicas\x18\x05 \x01(\x05\x12\x15\n\ropen_requests\x18\x06 \x01(\x05\x12\x15\n\rheld_requests\x18\x07 \x01(\x05\x12)\n\x08replicas\x18\x08 \x03(\x0b\x32\x17.moray.v1.ReplicaStatus\x12\x12\n\ncheckpoint\x18\t \x01(\t\x12\x14\n\x0creload_state\x18\n \x01(\t\x12\x16\n\x0ereload_failure\x18\x0b \x01(\t\"\x8f\x03\n\rReplicaStatus\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\x05\x12#\n\x05ranks\x18\x05 \x03(\x0b\x32\x14.moray.v1.RankStatus\x12\x35\n\x07kernels\x18\x06 \x03(\x0b\x32$.moray.v1.ReplicaStatus.KernelsEntry\x12\x18\n\x10running_requests\x18\x07 \x01(\x05\x12\x18\n\x10waiting_requests\x18\x08 \x01(\x05\x12\x12\n\nused_slots\x18\t \x01(\x05\x12\x13\n\x0btotal_slots\x18\n \x01(\x05\x12\x12\n\nused_pages\x18\x0b \x01(\x05\x12\x13\n\x0btotal_pages\x18\x0c \x01(\x05\x12\x17\n\x0fprefix_hit_rate\x18\r \x01(\x01\x12\x12\n\ncheckpoint\x18\x0e \x01(\t\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"B\n\nRankStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0b\n\x03gpu\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61rd\x18\x04 \x01(\t2\xc1\x01\n\x07\x43luster\x12@\n\tGetStatus\x12\x1a.moray.v1.GetStatusRequest\x1a\x17.moray.v1.ClusterStatus\x12\x38\n\x05Scale\x12\x16.moray.v1.ScaleRequest\x1a\x17.moray.v1.ClusterStatus\x12:\n\x06Reload\x12\x17.moray.v1.ReloadRequest\x1a\x17.moray.v1.ClusterStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,14 +28,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_end=58
   _globals['_SCALEREQUEST']._serialized_start=60
   _globals['_SCALEREQUEST']._serialized_end=92
-  _globals['_CLUSTERSTATUS']._serialized_start=95
-  _globals['_CLUSTERSTATUS']._serialized_end=289
-  _globals['_REPLICASTATUS']._serialized_start=292
-  _globals['_REPLICASTATUS']._serialized_end=671
-  _globals['_REPLICASTATUS_KERNELSENTRY']._serialized_start=625
-  _globals['_REPLICASTATUS_KERNELSENTRY']._serialized_end=671
-  _globals['_RANKSTATUS']._serialized_start=673
-  _globals['_RANKSTATUS']._serialized_end=739
-  _globals['_CLUSTER']._serialized_start=742
-  _globals['_CLUSTER']._serialized_end=875
+  _globals['_RELOADREQUEST']._serialized_start=94
+  _globals['_RELOADREQUEST']._serialized_end=142
+  _globals['_CLUSTERSTATUS']._serialized_start=145
+  _globals['_CLUSTERSTATUS']._serialized_end=405
+  _globals['_REPLICASTATUS']._serialized_start=408
+  _globals['_REPLICASTATUS']._serialized_end=807
+  _globals['_REPLICASTATUS_KERNELSENTRY']._serialized_start=761
+  _globals['_REPLICASTATUS_KERNELSENTRY']._serialized_end=807
+  _globals['_RANKSTATUS']._serialized_start=809
+  _globals['_RANKSTATUS']._serialized_end=875
+  _globals['_CLUSTER']._serialized_start=878
+  _globals['_CLUSTER']._serialized_end=1071
 # @@protoc_insertion_point(module_scope)

@@ -16,8 +16,16 @@ class ScaleRequest(_message.Message):
     replicas: int
     def __init__(self, replicas: _Optional[int] = ...) -> None: ...
 
+class ReloadRequest(_message.Message):
+    __slots__ = ("model", "revision")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
 class ClusterStatus(_message.Message):
-    __slots__ = ("model", "version", "ready", "stopping", "wanted_replicas", "open_requests", "held_requests", "replicas")
+    __slots__ = ("model", "version", "ready", "stopping", "wanted_replicas", "open_requests", "held_requests", "replicas", "checkpoint", "reload_state", "reload_failure")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +34,9 @@ class ClusterStatus(_message.Message):
     OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     HELD_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_STATE_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_FAILURE_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: str
     ready: bool
@@ -34,10 +45,13 @@ class ClusterStatus(_message.Message):
     open_requests: int
     held_requests: int
     replicas: _containers.RepeatedCompositeFieldContainer[ReplicaStatus]
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., ready: _Optional[bool] = ..., stopping: _Optional[bool] = ..., wanted_replicas: _Optional[int] = ..., open_requests: _Optional[int] = ..., held_requests: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ...) -> None: ...
+    checkpoint: str
+    reload_state: str
+    reload_failure: str
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., ready: _Optional[bool] = ..., stopping: _Optional[bool] = ..., wanted_replicas: _Optional[int] = ..., open_requests: _Optional[int] = ..., held_requests: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., checkpoint: _Optional[str] = ..., reload_state: _Optional[str] = ..., reload_failure: _Optional[str] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("number", "state", "detail", "restarts", "ranks", "kernels", "running_requests", "waiting_requests", "used_slots", "total_slots", "used_pages", "total_pages", "prefix_hit_rate")
+    __slots__ = ("number", "state", "detail", "restarts", "ranks", "kernels", "running_requests", "waiting_requests", "used_slots", "total_slots", "used_pages", "total_pages", "prefix_hit_rate", "checkpoint")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +72,7 @@ class ReplicaStatus(_message.Message):
     USED_PAGES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     number: int
     state: str
     detail: str
@@ -71,7 +86,8 @@ class ReplicaStatus(_message.Message):
     used_pages: int
     total_pages: int
     prefix_hit_rate: float
-    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., restarts: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., kernels: _Optional[_Mapping[str, str]] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., used_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., prefix_hit_rate: _Optional[float] = ...) -> None: ...
+    checkpoint: str
+    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., restarts: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., kernels: _Optional[_Mapping[str, str]] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., used_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., prefix_hit_rate: _Optional[float] = ..., checkpoint: _Optional[str] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("node", "pid", "gpu", "card")

@@ -26,6 +26,11 @@ class ClusterStub:
                 request_serializer=moray__protos_dot_cluster__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=moray__protos_dot_cluster__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/moray.v1.Cluster/Reload',
+                request_serializer=moray__protos_dot_cluster__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=moray__protos_dot_cluster__pb2.ClusterStatus.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -44,6 +49,14 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Begins to replace the weights, and returns once the new model has passed its checks. A model that
+        differs in more than its weights gets FAILED_PRECONDITION. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -55,6 +68,11 @@ def add_ClusterServicer_to_server(servicer, server):
             'Scale': grpc.unary_unary_rpc_method_handler(
                     servicer.Scale,
                     request_deserializer=moray__protos_dot_cluster__pb2.ScaleRequest.FromString,
+                    response_serializer=moray__protos_dot_cluster__pb2.ClusterStatus.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=moray__protos_dot_cluster__pb2.ReloadRequest.FromString,
                     response_serializer=moray__protos_dot_cluster__pb2.ClusterStatus.SerializeToString,
             ),
     }
@@ -111,6 +129,33 @@ class Cluster:
             target,
             '/moray.v1.Cluster/Scale',
             moray__protos_dot_cluster__pb2.ScaleRequest.SerializeToString,
+            moray__protos_dot_cluster__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moray.v1.Cluster/Reload',
+            moray__protos_dot_cluster__pb2.ReloadRequest.SerializeToString,
             moray__protos_dot_cluster__pb2.ClusterStatus.FromString,
             options,
             channel_credentials,

@@ -34,6 +34,7 @@ class FakeReplica:
         self.broken = False
         self.running = {}
         self.last_submission = None
+        self.on_submission = lambda submission: None
 
     async def GetInfo(self, request, context):
         return pb.ReplicaInfo(
@@ -69,6 +70,7 @@ class FakeReplica:
         async for commands in stream:
             for submission in commands.submissions:
                 self.last_submission = submission
+                self.on_submission(submission)
                 self.running[submission.id] = _Echo(submission)
             for cancelled in commands.cancellations:
                 self.running.pop(cancelled, None)
@@ -128,7 +130,9 @@ async def serve_coordinator(folder, replica_address, max_open_requests=16384, ra
     """The real coordinator and gRPC server, with no Ray. Yields the coordinator and its address."""
     model = load_served_model("tiny", open_checkpoint(folder, weights=False))
     coordinator = Coordinator(model, ReplicaPool(max_open_requests))
-    link = await ReplicaLink.connect(replica_address, Watchdog(rank_timeout_seconds, 300))
+    link = await ReplicaLink.connect(
+        replica_address, Watchdog(rank_timeout_seconds, 300), tokenizer=coordinator.pool.tokenizer
+    )
     serving = asyncio.create_task(coordinator.pool.serve_on(link))
     await coordinator.pool.wait_until(ready=True)
     try:

@@ -5,9 +5,9 @@ import sys
 FORWARD_TWO_LINES = """
 from types import SimpleNamespace
 import ray
-from moray_coordinator.cluster.connection import _take_back_output
+from moray_coordinator.cluster.ray_internals import take_back_output
 
-_take_back_output()
+take_back_output()
 writes = []
 log = SimpleNamespace(write=writes.append, flush=lambda: None)
 ray._private.worker.print_worker_logs({"lines": ["one", "two"], "pid": 1}, log, ignore_prefix=True)

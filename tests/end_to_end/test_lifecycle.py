@@ -15,7 +15,8 @@ import moray
 from tests.cli.running import moray_command, run_moray
 from tests.coordinator.harness import health_of
 from tests.end_to_end.live_server import LiveServer
-from tests.end_to_end.watching import Stream, events_in, status_of
+from tests.end_to_end.watching import GREEDY, Stream, events_in, status_of
+from tests.support.checkpoints import write_checkpoint
 from tests.waiting import wait_until
 
 ON_CPU = ("--device", "cpu")
@@ -70,6 +71,30 @@ def test_a_lone_replica_is_replaced_then_joined_by_another_and_ctrl_c_drains_bot
         assert "draining" in [json.loads(line)["event"] for line in server.log().splitlines()]
         wait_until(lambda: not server.descendants(), seconds=15)
         assert not ray_folder.exists()
+
+
+def test_replaced_files_change_no_reply_until_a_reload(folder, tmp_path, check_greedy):
+    served = write_checkpoint(tmp_path, "nemotron-h", seed=1, max_position_embeddings=65536)
+    with LiveServer(served, *ON_CPU, "--admin-key", "k3y") as server:
+        client, admin = server.wait_until_serving(), ("--server", server.address, "--admin-key", "k3y")
+
+        def reply():
+            return client.generate(PROMPT, max_tokens=20, skip_prefix_cache=True, **GREEDY).token_ids
+
+        before = reply()
+        shutil.copy(folder / "model.safetensors", served)  # In place, so a mapping would see it.
+        run_moray("scale", 2, *admin)
+        assert "`moray reload`" in server.wait_for_event("replica did not start")["cause"]
+        assert reply() == before
+        run_moray("scale", 1, *admin)
+        run_moray("reload", "--wait", *admin)
+        assert reply() != before
+        check_greedy(PROMPT, reply(), 20)
+
+        # With no head, nothing could be restarted.
+        next(each for each in server.descendants() if each.name() == "gcs_server").kill()
+        assert server.process.wait(40) == 1
+        assert "moray: error: Ray's head has died" in server.log()
 
 
 def test_sigkill_while_loading_or_streaming_leaves_no_process_and_a_restart_works(folder):

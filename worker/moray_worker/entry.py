@@ -1,6 +1,7 @@
 """A rank's entry point: the plain class that the coordinator wraps as a Ray actor.
 
     ranks = [Rank(settings, index) for index in range(settings.tensor_parallel_size)]  # a process each
+    # Poll status() until each has a card. A download may take any time, and a join may not.
     rendezvous = ranks[0].open_rendezvous()
     for rank in ranks:
         rank.start(rendezvous)
@@ -16,11 +17,12 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 import structlog
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, with_full_disks
 from moray_worker.contract.logs import configure_logging
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.contract.status import RankStatus, Rendezvous, Reporter
@@ -37,18 +39,25 @@ class Rank:
         index: int,
         *,
         host: str = "127.0.0.1",
+        fingerprint: str | None = None,
         log_level: str = "info",
         readable_logs: bool | None = None,
     ) -> None:
-        """`host` is the address to listen on. A rank uses the first GPU that its process can see."""
+        """`host` is the address to listen on. The model's files must have the `fingerprint`, if given.
+
+        A rank uses the first GPU that its process can see.
+        """
         configure_logging(log_level, readable_logs)
         self._settings = settings
         self._index = index
         self._host = host
+        self._fingerprint = fingerprint
+        self._rendezvous: Future[Rendezvous] = Future()
         self._listeners: tuple[socket.socket, socket.socket] | None = None
         self._reporter = Reporter()
         self._error: Exception | None = None
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     def open_rendezvous(self, secret: str = "", store_file: str | None = None) -> Rendezvous:
         """Binds rank 0's ports and keeps them, so that no other process can take them meanwhile."""
@@ -57,15 +66,12 @@ class Rank:
         return Rendezvous(self._host, store.getsockname()[1], plans.getsockname()[1], secret, store_file)
 
     def start(self, rendezvous: Rendezvous) -> None:
-        threading.Thread(target=self._run, args=(rendezvous,), name="engine", daemon=True).start()
+        self._rendezvous.set_result(rendezvous)
 
     def status(self) -> RankStatus:
         return self._reporter.status
 
-    def pid(self) -> int:
-        return os.getpid()
-
-    def _run(self, rendezvous: Rendezvous) -> None:
+    def _run(self) -> None:
         structlog.contextvars.bind_contextvars(rank=self._index)
         # Read when torch loads. By default its CPU threads spin for milliseconds while they wait for each
         # other, which makes a step many times slower once other processes want the same cores.
@@ -74,18 +80,23 @@ class Rank:
             threading.Thread(target=_open_gpu, name="driver", daemon=True).start()
         try:
             with _kept_from_collection():
-                from moray_worker.service.rank import run_rank
+                from moray_worker.service.rank import prepare_rank, run_rank
 
-            run_rank(self._settings, self._index, self._host, rendezvous, self._listeners, self._reporter)
+            prepare_rank(self._settings, self._host, self._fingerprint, self._reporter)
+            rendezvous, listeners = self._rendezvous.result(), self._listeners
+            place = self._index, self._host, rendezvous, listeners
+            run_rank(self._settings, self._fingerprint, *place, self._reporter)
         except Exception as error:
             # Holding the error keeps this rank's connections open. Otherwise the other ranks would fail
             # too, and their "connection closed" could be reported instead of the cause.
             self._error = error
             if isinstance(error, StartupError):
-                self._reporter.fail(str(error))
+                self._reporter.fail(with_full_disks(str(error)))
             else:
                 log.exception("rank failed")
-                self._reporter.fail(f"rank {self._index} failed: {type(error).__name__}: {error}")
+                self._reporter.fail(
+                    with_full_disks(f"rank {self._index} failed: {type(error).__name__}: {error}")
+                )
 
 
 def _open_gpu() -> None:

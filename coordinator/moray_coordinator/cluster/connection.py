@@ -4,6 +4,7 @@ Ray reads its environment when it is imported, so import it only inside these bl
 """
 
 import asyncio
+import errno
 import logging
 import os
 import secrets
@@ -12,17 +13,19 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn
 
 import structlog
 
 from moray_coordinator.cluster import quiet_ray
 from moray_coordinator.cluster.head import split_address, wait_for_head
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, with_full_disks
 
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 2
+_ANSWER_SECONDS = 3
+_MOST_SILENCES = 4
 
 
 class RayNodeDied(StartupError):
@@ -44,23 +47,32 @@ async def existing_ray(address: str) -> AsyncIterator[None]:
         yield
 
 
-async def watch_own_node() -> NoReturn:
-    """Raises when this host's Ray node has died. No rank can be started again by this process."""
+async def watch_ray() -> NoReturn:
+    """Raises when this host's Ray node or the head has died. No rank can be started again by this process."""
     import ray
 
-    own = ray.get_runtime_context().get_node_id()
-    [node] = [each for each in await asyncio.to_thread(ray.nodes) if each["NodeID"] == own]
+    context = ray.get_runtime_context()
+    [own] = [each for each in await asyncio.to_thread(ray.nodes) if each["NodeID"] == context.get_node_id()]
+    addresses = {
+        "this host's Ray node": (own["NodeManagerAddress"], own["NodeManagerPort"]),
+        "Ray's head": split_address(context.gcs_address, "the head's address"),
+    }
+    silences = dict.fromkeys(addresses, 0)
     while True:
         await asyncio.sleep(_WATCH_SECONDS)
-        try:  # Ray's own verdict is slow, and needs its head.
-            _, writer = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
-            writer.close()
-        except ConnectionRefusedError:
-            cause = "this host's Ray node has died, so the server must be restarted"
-            log.error(cause)  # Now, since open requests are drained first.
-            raise RayNodeDied(cause) from None
-        except OSError as error:
-            log.debug("cannot check Ray's node", cause=str(error))
+        for name, address in addresses.items():
+            try:  # Ray's own verdict takes a minute, and is to end this process without a word.
+                _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _ANSWER_SECONDS)
+                writer.close()
+                silences[name] = 0
+            except ConnectionRefusedError:
+                silences[name] = _MOST_SILENCES
+            except OSError as error:
+                silences[name] += isinstance(error, TimeoutError) or error.errno == errno.EHOSTUNREACH
+            if silences[name] >= _MOST_SILENCES:
+                cause = f"{name} has died, so the server must be restarted"
+                log.error(cause)  # Now, since open requests are drained first.
+                raise RayNodeDied(cause)
 
 
 @asynccontextmanager
@@ -70,7 +82,7 @@ async def _connected(connect: Callable[[], None]) -> AsyncIterator[None]:
     with ThreadPoolExecutor(1, "ray") as thread:
         try:
             await loop.run_in_executor(thread, connect)
-            _take_back_output()
+            _take_back_process()
             yield
         except RayNodeDied:
             can_disconnect = False
@@ -84,23 +96,19 @@ def _start(folder: Path, ranks: int) -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this makes the node loopback.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would copy the working folder.
     with quiet_ray.starting_quietly(folder, secrets.token_hex(32)):
-        import ray
-
-        from moray_coordinator.cluster.lean_ray import without_unused_programs
+        from moray_coordinator.cluster.ray_internals import start_private
 
         try:
-            with without_unused_programs():
-                ray.init(
-                    address="local",
-                    # Ray starts a process for each at once, and each becomes a rank.
-                    num_cpus=min(ranks, os.cpu_count() or 1),
-                    object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=str(folder),
-                )
+            start_private(
+                folder,
+                # Ray starts a process for each at once, and each becomes a rank.
+                num_cpus=min(ranks, os.cpu_count() or 1),
+                object_store_memory=quiet_ray.OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
         except Exception as error:
-            raise StartupError(f"cannot start Ray: {' '.join(str(error).split())}") from None
+            cause = f"cannot start Ray: {' '.join(str(error).split())}"
+            raise StartupError(with_full_disks(cause, str(folder))) from None
 
 
 def _join(address: str) -> None:
@@ -118,21 +126,11 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _take_back_output() -> None:
-    """Ray would treat SIGTERM as a crash and print a stack, and print its warnings among the results."""
-    import ray
+def _take_back_process() -> None:
+    from moray_coordinator.cluster.ray_internals import take_back_output
 
-    def report(message: dict[str, Any], ignore_prefix: bool) -> None:
-        log.warning("Ray reports a problem", cause=" ".join(message["lines"]))
-
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-    ray._private.worker.print_to_stdstream = report
-    ray._private.worker.print = _print_whole_line
-
-
-def _print_whole_line(line: str, file: TextIO) -> None:
-    """For a rank's lines. `print` writes the newline apart, and a line of ours could come between."""
-    file.write(f"{line}\n")
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # Ray would treat it as a crash.
+    take_back_output()
 
 
 def _stop() -> None:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
@@ -14,9 +14,9 @@ import structlog
 
 from moray_coordinator.cluster import janitor
 from moray_coordinator.cluster.reservation import Reservation
-from moray_coordinator.replicas.fleet import RankPlace, Replica
+from moray_coordinator.replicas.replica import RankPlace, Replica, check_cards
 from moray_coordinator.settings import ServerSettings
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, with_full_disks
 from moray_worker.entry import RankStatus
 
 log = structlog.get_logger()
@@ -57,11 +57,12 @@ async def _device_of_cluster() -> Device:
 
 @asynccontextmanager
 async def placed_replica(
-    settings: ServerSettings, location: str, device: Device, replica: Replica, secret: str
+    settings: ServerSettings, device: Device, replica: Replica, secret: str
 ) -> AsyncIterator[str]:
     """Starts the ranks, and yields the address of rank 0 once all are ready. Leaving kills them."""
     size = settings.tensor_parallel_size
-    engine = settings.for_engine(model=location, device=device)
+    version = replica.version
+    engine = settings.for_engine(model=version.location, revision=version.commit, device=device)
     gpus = 0.0 if device == "cpu" else 1.0
     if settings.share_one_gpu:
         gpus *= math.floor(100 / settings.ranks) / 100
@@ -79,7 +80,9 @@ async def placed_replica(
         for index in range(size):
             environment = _rank_environment(settings, index)
             logs = {"log_level": settings.log_level, "readable_logs": sys.stderr.isatty()}
-            await reservation.add_rank(environment, settings.ranks, engine, index, **logs)
+            await reservation.add_rank(
+                environment, settings.ranks, engine, index, fingerprint=version.fingerprint, **logs
+            )
         yield await _start(reservation.actors, replica, secret, _store_file(settings))
     except StartupError:
         await asyncio.sleep(_LOG_FORWARDING_SECONDS)  # The ranks' last lines may say more.
@@ -103,16 +106,25 @@ def _store_file(settings: ServerSettings) -> str | None:
 
 async def _start(actors: list[Any], replica: Replica, secret: str, store_file: str | None) -> str:
     replica.ranks = [RankPlace(*place) for place in await _call(actors, "place")]
+    prepared = await _wait_until(lambda status: status.card is not None, actors, replica)
+    check_cards([status.card for status in prepared])
     [rendezvous] = await _call(actors[:1], "open_rendezvous", secret, store_file)
     await _call(actors, "start", rendezvous)
+    leader, *_ = await _wait_until(lambda status: status.ready, actors, replica)
+    assert leader.address is not None
+    return leader.address
+
+
+async def _wait_until(
+    has_arrived: Callable[[RankStatus], bool], actors: list[Any], replica: Replica
+) -> list[RankStatus]:
     while True:
         statuses: list[RankStatus] = await _call(actors, "status")
         if error := next((status.error for status in statuses if status.error), None):
             raise StartupError(error)
-        starting = [status for status in statuses if not status.ready]
+        starting = [status for status in statuses if not has_arrived(status)]
         if not starting:
-            assert statuses[0].address is not None
-            return statuses[0].address
+            return statuses
         replica.report("starting", starting[0].phase, starting[0].fraction)
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -124,8 +136,10 @@ async def _call(actors: list[Any], method: str, *arguments: Any) -> list[Any]:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 answers.append(await answer)
         except TimeoutError:
-            raise StartupError(f"rank {index} has not answered for {_ANSWER_SECONDS} s") from None
+            raise StartupError(
+                with_full_disks(f"rank {index} has not answered for {_ANSWER_SECONDS} s")
+            ) from None
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
-            raise StartupError(f"rank {index} died while starting: {cause}") from None
+            raise StartupError(with_full_disks(f"rank {index} died while starting: {cause}")) from None
     return answers

@@ -16,13 +16,15 @@ class RankActor:
         threads = max(1, len(os.sched_getaffinity(0)) // neighbours)
         os.environ["OMP_NUM_THREADS"] = str(min(threads, 8) if ray.get_gpu_ids() else threads)
         os.environ.update(environment)
+        # Ray can be told not to mask the cards, and every rank would then take the first.
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         if home := os.environ.get(REAL_HOME):
             os.environ["HOME"] = home
         os.dup2(2, 1)  # Ray forwards both streams, and the coordinator's standard output is for results.
         from moray_worker.entry import Rank
 
         node = ray.util.get_node_ip_address()
-        self._place = node, os.getpid(), ",".join(map(str, ray.get_gpu_ids()))
+        self._place = node, os.getpid(), gpus
         self._rank = Rank(*arguments, host=node, **options)
 
     def call(self, method: str, *arguments: Any) -> Any:

@@ -20,6 +20,7 @@ from moray_coordinator.generation.request import Chunk, ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.replicas.generation import FinishReason
 from moray_coordinator.replicas.pool import ReplicaPool
+from moray_coordinator.replicas.version import VersionTie
 
 log = structlog.get_logger()
 
@@ -42,8 +43,8 @@ class Reply:
         self._first_token_at = self._last_token_at = 0.0
         self._finish_reason: FinishReason | None = None
 
-    def submit(self, listener: Callable[[], None]) -> None:
-        self.generation = self._pool.submit(self.request)
+    def submit(self, listener: Callable[[], None], tie: VersionTie) -> None:
+        self.generation = self._pool.submit(self.request, tie)
         self.generation.listener = listener
         log.debug("request started", request_id=self.request.label, tokens=len(self.request.prompt))
 
@@ -154,9 +155,10 @@ class Replies:
         self._submitted = self._taken_in_a_row = 0
 
     def __enter__(self) -> "Replies":
+        tie = VersionTie()
         try:
             for index, reply in enumerate(self.all):
-                reply.submit(partial(self._hear, index))
+                reply.submit(partial(self._hear, index), tie)
                 self._submitted += 1
         except BaseException as error:
             self.__exit__(None, error, None)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from moray_coordinator.errors import RequestError
 from moray_coordinator.replicas.pacer import Pacer
+from moray_coordinator.replicas.version import VersionTie
 from moray_worker.contract.request import Logprobs, Request
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
@@ -18,9 +19,10 @@ _ids = itertools.count(1)
 class Generation:
     """`request` and `tokens` are all that a replica needs to carry on from here."""
 
-    def __init__(self, request: Request, pacer: Pacer) -> None:
+    def __init__(self, request: Request, pacer: Pacer, tie: VersionTie | None = None) -> None:
         self.id = next(_ids)
         self.request = request
+        self.tie = tie or VersionTie()
         self.tokens = array("i")
         self.logprobs: list[Logprobs] = []  # Of the tokens that have not been read.
         self.prompt_logprobs: list[Logprobs] = []
@@ -35,6 +37,7 @@ class Generation:
     def add_token(self, token: int) -> None:
         self.tokens.append(token)
         if len(self.tokens) == 1:  # Someone is watching an empty screen.
+            self.tie.has_tokens = True
             self._tell_soon()
         elif not self._has_turn_coming:
             self._has_turn_coming = True

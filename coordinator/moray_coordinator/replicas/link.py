@@ -3,7 +3,6 @@
 import asyncio
 from array import array
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -12,6 +11,7 @@ from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestEr
 from moray_coordinator.histogram import TOKEN_BOUNDS, Histogram
 from moray_coordinator.keyed_channel import KeyedChannel
 from moray_coordinator.replicas.generation import FinishReason, Generation
+from moray_coordinator.replicas.version import Version
 from moray_coordinator.replicas.watchdog import Watchdog
 from moray_protos import replica_pb2 as pb
 from moray_protos.replica_pb2_grpc import ReplicaStub
@@ -38,6 +38,8 @@ class ReplicaLink:
     ) -> None:
         self.number = number
         self.info = info
+        self.version = Version("")
+        self.is_draining = False
         self.watchdog = watchdog
         self.generations: dict[int, Generation] = {}
         self.step_tokens = Histogram(TOKEN_BOUNDS)
@@ -50,20 +52,23 @@ class ReplicaLink:
 
     @classmethod
     async def connect(
-        cls, address: str, watchdog: Watchdog, secret: str = "", number: int = 0
+        cls,
+        address: str,
+        watchdog: Watchdog,
+        secret: str = "",
+        number: int = 0,
+        tokenizer: pb.Tokenizer | None = None,
     ) -> "ReplicaLink":
         channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
         try:
             stub = ReplicaStub(KeyedChannel(channel, secret))
             info = await stub.GetInfo(pb.InfoRequest(), timeout=_CONNECT_SECONDS)
+            if tokenizer:
+                await stub.LoadTokenizer(tokenizer, timeout=_CONNECT_SECONDS)
         except grpc.aio.AioRpcError as error:
             await channel.close()
             raise StartupError(f"cannot reach the replica at {address}: {error.details()}") from None
         return cls(channel, info, watchdog, secret, number)
-
-    async def load_tokenizer(self, tokenizer: pb.Tokenizer) -> None:
-        with suppress(grpc.aio.AioRpcError):  # If the replica is gone, its stream will say why.
-            await self._stub.LoadTokenizer(tokenizer, timeout=_CONNECT_SECONDS)
 
     def submit(self, generation: Generation) -> None:
         self.generations[generation.id] = self._unsent[generation.id] = generation

@@ -12,12 +12,14 @@ from moray_coordinator.replicas.blame import Blame
 from moray_coordinator.replicas.generation import Generation
 from moray_coordinator.replicas.link import ReplicaLink
 from moray_coordinator.replicas.pacer import Pacer
+from moray_coordinator.replicas.version import Version, VersionTie
 from moray_protos.replica_pb2 import ReplicaInfo, Tokenizer
 from moray_worker.contract.request import Request
 
 log = structlog.get_logger()
 
 _POLL_SECONDS = 0.05
+_SECONDS_FOR_EACH_HELD = 5e-5  # So that going over thousands does not keep the event loop.
 _STOPPING = "the server is stopping"
 
 
@@ -60,10 +62,7 @@ class ReplicaPool:
 
     async def serve_on(self, link: ReplicaLink) -> str:
         """Routes requests to this replica until it is lost, and says why. Cancelled, it moves them too."""
-        if self.tokenizer:
-            await link.load_tokenizer(self.tokenizer)
         self._connected.append(link)
-        self.links.append(link)
         self._links_changed()
         try:
             cause = await link.run()
@@ -74,11 +73,12 @@ class ReplicaPool:
             self.moved_requests += len(link.generations)
             self.held.update(dict.fromkeys(link.generations.values(), time.monotonic()))
             link.generations.clear()
-            self._stop_routing_to(link)
+            self._links_changed()
 
     async def drain_replica(self, link: ReplicaLink, seconds: float) -> None:
         """Gives it no more requests, and waits for those that it has."""
-        self._stop_routing_to(link)
+        link.is_draining = True
+        self._links_changed()
         await _wait(lambda: not link.generations, seconds)
 
     async def drain(self, seconds: float) -> None:
@@ -93,25 +93,36 @@ class ReplicaPool:
             if generation.ending is None:
                 generation.end(Unavailable(_STOPPING))
 
-    def submit(self, request: Request) -> Generation:
+    def submit(self, request: Request, tie: VersionTie | None = None) -> Generation:
         if self.stopping:
             raise Unavailable(_STOPPING)
         if not self.links and not self._failover_seconds:
             raise Unavailable(self._why_unavailable)
         if len(self.open_generations) >= self._max_open_requests:
             raise Overloaded(f"{self._max_open_requests} requests are open, which is the server's limit")
-        generation = Generation(request, self._pacer)
+        generation = Generation(request, self._pacer, tie)
         self.resubmit(generation)
         return generation
 
     def resubmit(self, generation: Generation) -> None:
         """For one that was admitted once, and is on no replica."""
         self.open_generations.add(generation)
-        if self.links:
-            self._affinity.choose(self.links, generation.request).submit(generation)
-        else:
+        if not self._place(generation):
             self.held[generation] = time.monotonic()
-            self._place_held()
+            self._place_later()
+
+    def needs(self, version: Version) -> bool:
+        return any(each.tie.version == version and each.ending is None for each in self.open_generations)
+
+    def give_up(self, version: Version) -> None:
+        """No replica will have these weights again. Calls that have had no token yet may use others."""
+        orphans = [generation for generation in self.held if generation.tie.version == version]
+        for generation in orphans:
+            if generation.tie.has_tokens:
+                del self.held[generation]
+                generation.end(Unavailable("the weights that began this reply can no longer be loaded"))
+            else:
+                generation.tie.version = None
 
     def reset_prefix_cache(self) -> None:
         """No request submitted after this finds what was cached before it."""
@@ -134,43 +145,49 @@ class ReplicaPool:
             del link.generations[generation.id]
             generation.end(GenerationFailed(f"{losses} replicas died while running this request: {cause}"))
 
-    def _stop_routing_to(self, link: ReplicaLink) -> None:
-        if link in self.links:
-            self.links.remove(link)
-        self._links_changed()
-
     def _links_changed(self) -> None:
+        self.links = [link for link in self._connected if not link.is_draining]
         if self.links:
             self._info = min((link.info for link in self.links), key=lambda info: info.max_model_len)
         self._changed.set()
         self._place_held()
 
     def _place_held(self) -> None:
-        if self.links:
-            for generation in list(self.held):
-                self._place(generation)
-        else:
-            deadline = time.monotonic() - self._failover_seconds
-            while self.held and self.held[oldest := next(iter(self.held))] <= deadline:
-                del self.held[oldest]
-                oldest.end(Unavailable(self._why_unavailable))
+        now = time.monotonic()
+        for generation, since in list(self.held.items()):
+            if self._place(generation):
+                del self.held[generation]
+            elif any(generation.tie.version in (None, link.version) for link in self._connected):
+                self.held[generation] = now  # Its deadline runs only while there is no replica.
+            elif now - since >= self._failover_seconds:
+                del self.held[generation]
+                generation.end(Unavailable(self._why_unavailable))
+        self._place_later()
+
+    def _place_later(self) -> None:
         if self.held and self._retry is None:
-            self._retry = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._place_again)
+            seconds = _POLL_SECONDS + len(self.held) * _SECONDS_FOR_EACH_HELD
+            self._retry = asyncio.get_running_loop().call_later(seconds, self._place_again)
 
     def _place_again(self) -> None:
         self._retry = None
         self._place_held()
 
-    def _place(self, generation: Generation) -> None:
-        is_suspect = self._blame.is_suspect(generation)
-        if able := [link for link in self.links if not is_suspect or self._blame.can_try_on(link)]:
-            link = self._affinity.choose(able, generation.request)
-            if is_suspect:
-                self._blame.try_on(link, generation)
-            link.submit(generation)
-            del self.held[generation]
-        else:
-            self.held[generation] = time.monotonic()  # Its deadline runs only while there is no replica.
+    def _place(self, generation: Generation) -> bool:
+        links, tie = self.links, generation.tie
+        if tie.version:
+            alike = [link for link in self._connected if link.version == tie.version]
+            links = [link for link in alike if not link.is_draining] or alike
+        if is_suspect := self._blame.is_suspect(generation):
+            links = list(filter(self._blame.can_try_on, links))
+        if not links:
+            return False
+        link = self._affinity.choose(links, generation.request)
+        if is_suspect:
+            self._blame.try_on(link, generation)
+        tie.version = link.version
+        link.submit(generation)
+        return True
 
 
 async def _wait(is_over: Callable[[], bool], seconds: float) -> None:

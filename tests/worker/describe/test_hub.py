@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,16 +15,17 @@ from moray_worker.describe.gguf.hub import choose_file
 from tests.support.checkpoints import write_checkpoint
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.ranks import logprobs_on_ranks
-from tests.worker.describe.fake_hub import FakeHub
+from tests.worker.describe.fake_hub import COMMIT, OLD_COMMIT, FakeHub
 
 OPEN_EACH = """
 import json, sys
 from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.contract.errors import StartupError
-results = []
-for model in sys.argv[2:]:
+from moray_worker.contract.settings import HubOptions
+results, hub = [], HubOptions(*json.loads(sys.argv[2]))
+for model in sys.argv[3:]:
     try:
-        results.append(open_checkpoint(model, weights=sys.argv[1] == "True").location)
+        results.append(open_checkpoint(model, weights=sys.argv[1] == "True", hub=hub).location)
     except StartupError as error:
         results.append(f"error: {error}")
 print(json.dumps(results))
@@ -41,6 +44,8 @@ def root(tmp_path_factory):
     write_gguf(source, root / "GGUF/tiny-Q4_0.gguf", "Q4_0", tensors_per_part=12)
     write_gguf(source, root / "GGUF/tiny-Q8_0.gguf", "Q8_0")
     write_gguf(source, source / "tiny-Q8_0.gguf", "Q8_0")
+    for name in ("oss", "GGUF"):
+        shutil.copytree(root / name, root / f"{name}@old")
     return root
 
 
@@ -50,11 +55,11 @@ def hub(root):
         yield hub
 
 
-def open_each(hub, home, *models, weights=True, offline=False):
+def open_each(hub, home, *models, weights=True, offline=False, revision=None, folder=None):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": str(int(offline))}
     environment |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-c", OPEN_EACH, str(weights), *models]
+    command = [sys.executable, "-c", OPEN_EACH, str(weights), json.dumps([revision, folder]), *models]
     return json.loads(subprocess.check_output(command, env=environment, timeout=300).splitlines()[-1])
 
 
@@ -87,6 +92,23 @@ def test_a_header_is_read_without_downloading_and_refusals_are_one_line(hub, tmp
     assert {name.rpartition(".")[2] for name in hub.downloaded} == {"json"}
     for error, words in zip(errors, refusals.values(), strict=True):
         assert error.startswith("error: ") and words in error and "\n" not in error, error
+
+
+def test_a_revision_goes_to_the_download_folder_and_its_commit_then_loads_offline(hub, tmp_path):
+    models, options = ("owner/oss", "owner/GGUF:Q8_0"), {"folder": str(tmp_path / "models")}
+    locations = open_each(hub, tmp_path, *models, revision="old", **options)
+    assert all(each.startswith(options["folder"]) and OLD_COMMIT in each for each in locations)
+    assert all(COMMIT in each for each in open_each(hub, tmp_path, *models, **options))
+    assert open_each(hub, tmp_path, *models, revision=OLD_COMMIT, offline=True, **options) == locations
+    assert all("check --revision" in each for each in open_each(hub, tmp_path, *models, revision="absent"))
+
+
+def test_a_refusal_keeps_its_cause_and_a_cache_may_lack_an_optional_file(hub, tmp_path):
+    [location] = open_each(hub, tmp_path, "owner/oss")
+    Path(location, "generation_config.json").unlink()
+    assert open_each(hub, tmp_path, "owner/oss", offline=True) == [location]
+    hub.status = 429
+    assert all("429" in error for error in open_each(hub, tmp_path, "owner/gated", "owner/GGUF:Q8_0"))
 
 
 def test_a_tag_names_exactly_one_file():

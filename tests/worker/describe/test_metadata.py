@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import inspect_checkpoint, open_checkpoint
 from moray_worker.startup.loading import plan_ranks
 from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, REAL_CONFIGS, write_checkpoint
@@ -118,9 +119,9 @@ def test_a_missing_or_unreadable_folder_is_named(tmp_path):
 )
 def test_bad_weight_files_are_refused_before_any_rank_starts(tmp_path, damage, message):
     damage(write_checkpoint(tmp_path, "llama") / "model.safetensors")
-    inspect_checkpoint(str(tmp_path), "dummy", None)
+    inspect_checkpoint(EngineSettings(model=str(tmp_path), load_format="dummy"))
     with pytest.raises(StartupError, match=message):
-        inspect_checkpoint(str(tmp_path), "auto", None)
+        inspect_checkpoint(EngineSettings(model=str(tmp_path)))
 
 
 def test_an_index_cannot_name_a_file_elsewhere(tmp_path):

@@ -1,11 +1,12 @@
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moray_worker.contract.errors import StartupError
-from moray_worker.layers.collectives import join_group
+from moray_worker.layers.collectives import interface_of, join_group
 from tests.support.ranks import CPU, on_ranks
 
 
@@ -39,3 +40,10 @@ def test_a_rank_that_never_comes_stops_the_start():
     listener = socket.create_server(("127.0.0.1", 0))
     with pytest.raises(StartupError, match="rank 0 of 2 could not join"):
         join_group(0, 2, listener.getsockname(), CPU, listener=listener, timeout_seconds=0.5)
+
+
+def test_nccl_is_given_the_interface_that_holds_the_ranks_address(monkeypatch):
+    held = {"docker0": ["192.0.2.1"], "ib0": ["fe80::1", "198.51.100.7"]}
+    interfaces = {name: [SimpleNamespace(address=each) for each in held[name]] for name in held}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    assert list(map(interface_of, ("198.51.100.7", "127.0.0.2", "203.0.113.1"))) == ["ib0", "lo", None]

@@ -184,7 +184,7 @@ def test_a_rank_dies_with_its_parent():
     rank = (
         "import time; from moray_worker.entry import Rank;"
         "from moray_worker.contract.settings import EngineSettings;"
-        "print(Rank(EngineSettings(model='m'), 0).pid(), flush=True); time.sleep(120)"
+        "import os; Rank(EngineSettings(model='m'), 0); print(os.getpid(), flush=True); time.sleep(120)"
     )
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {rank!r}])"
     with subprocess.Popen([sys.executable, "-c", parent], stdout=subprocess.PIPE) as process:

@@ -1,6 +1,7 @@
 """The settings that a replica needs. Where vLLM has a flag, the name and values are vLLM's."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,12 +13,25 @@ WeightFormatFlag = Literal[
 ]
 
 
+class HubOptions(NamedTuple):
+    revision: str | None = None
+    folder: Path | None = None  # In place of the Hub's own cache.
+
+
 class EngineSettings(BaseModel):
     """How to load and run one model. `None` leaves a value to the engine."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: str = Field(min_length=1, description="A checkpoint folder, a GGUF file or a Hugging Face name.")
+    revision: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A Hugging Face model's branch, tag or commit. It is resolved once, at the start.",
+    )
+    download_dir: Path | None = Field(
+        default=None, description="Where Hugging Face models are kept. Default: the cache under `HF_HOME`."
+    )
     load_format: Literal["auto", "safetensors", "gguf", "dummy"] = Field(
         default="auto", description="`dummy` makes random weights, and needs only the config."
     )
@@ -115,3 +129,7 @@ class EngineSettings(BaseModel):
         default="model",
         description="`uniform` runs the router and then picks experts at random. For benchmarks only.",
     )
+
+    @property
+    def hub(self) -> HubOptions:
+        return HubOptions(self.revision, self.download_dir and self.download_dir.expanduser().absolute())

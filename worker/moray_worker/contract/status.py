@@ -18,6 +18,7 @@ class Rendezvous:
 class RankStatus:
     phase: str = "starting"  # For people: "loading weights", "capturing graphs" and so on.
     fraction: float | None = None  # Of the phase, where it is known.
+    card: str | None = None  # Set once the rank has the model's files, and can join the others.
     ready: bool = False
     address: str | None = None  # The replica's gRPC service; rank 0 only, once ready.
     error: str | None = None  # One line. The rank has stopped for good.
@@ -35,10 +36,13 @@ class Reporter:
         return replace(self._status, ready=False, error=self._error) if self._error else self._status
 
     def progress(self, phase: str, fraction: float | None = None) -> None:
-        self._status = RankStatus(phase, fraction)
+        self._status = RankStatus(phase, fraction, self._status.card)
+
+    def prepared(self, card: str) -> None:
+        self._status = RankStatus("waiting for the other ranks", card=card)
 
     def ready(self, address: str | None = None) -> None:
-        self._status = RankStatus("ready", ready=True, address=address)
+        self._status = RankStatus("ready", card=self._status.card, ready=True, address=address)
 
     def fail(self, message: str) -> None:
         self._error = self._error or message.strip().partition("\n")[0]

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import structlog
 
 from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import HubOptions
 
 _log = structlog.get_logger(__name__)
 
-METADATA_FILES = (
+_METADATA_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
@@ -25,21 +27,53 @@ METADATA_FILES = (
 )
 
 
-def download(repository: str, files: tuple[str, ...], commit: str | None = None) -> Path:
-    """Bring those of `files` that the repository has into the Hub's cache, and return their folder."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+def download_metadata(repository: str, hub: HubOptions) -> Path:
+    """The snapshot's folder, which is named for its commit."""
+    from huggingface_hub import errors
 
-    # A commit's files never change. Offline, some releases of the Hub's client would still ask for its list.
-    cached = [try_to_load_from_cache(repository, name, revision=commit) for name in files] if commit else []
-    if cached and all(isinstance(path, str) for path in cached):
-        return Path(str(cached[0])).parents[files[0].count("/")]
-    if not sys.stderr.isatty():
-        disable_progress_bars()  # Bars would break up the JSON log.
-    _log.info("fetching model files", model=repository, files=len(files))
     with hub_errors(repository):
-        patterns = [glob.escape(name) for name in files]
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+        try:
+            return _snapshot(repository, _METADATA_FILES, hub, shows_bars=False)
+        except errors.LocalEntryNotFoundError as error:
+            # Another program may have filled the cache, with only the files that it reads.
+            if (folder := cached_folder(repository, ("config.json",), hub)) is None:
+                raise
+            _log.warning("using the cached files, though some are missing", cause=_one_line(error))
+            return folder
+
+
+def download_weights(repository: str, files: tuple[str, ...], hub: HubOptions) -> Path:
+    """`hub` names a commit, whose files never change, so the Hub is not asked about those that are here."""
+    if folder := cached_folder(repository, files, hub):
+        return folder
+    _log.info("downloading weights", model=repository, files=len(files))
+    with hub_errors(repository):
+        return _snapshot(repository, files, hub, shows_bars=sys.stderr.isatty())  # They would break up JSON.
+
+
+def cached_folder(repository: str, files: tuple[str, ...], hub: HubOptions) -> Path | None:
+    """The snapshot's folder, if all of `files` are in it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repository, name, hub.folder, hub.revision) for name in files]
+    if paths and all(isinstance(path, str) for path in paths):
+        return Path(str(paths[0])).parents[files[0].count("/")]
+    return None
+
+
+def _snapshot(repository: str, files: tuple[str, ...], hub: HubOptions, *, shows_bars: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    patterns, bars = [glob.escape(name) for name in files], None if shows_bars else Hidden
+    folder = snapshot_download(
+        repository, revision=hub.revision, cache_dir=hub.folder, allow_patterns=patterns, tqdm_class=bars
+    )
+    return Path(folder)
 
 
 @contextmanager
@@ -59,9 +93,16 @@ def hub_errors(repository: str) -> Iterator[None]:
         raise StartupError(
             f"{repository} is neither a folder nor a Hugging Face model (a private one needs HF_TOKEN)"
         ) from None
-    except errors.LocalEntryNotFoundError:
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{repository} has no such branch, tag or commit; check --revision") from None
+    except errors.LocalEntryNotFoundError as error:
         raise StartupError(
-            f"{repository} is not a folder, is not wholly in the Hugging Face cache, and cannot be fetched"
+            f"{repository} is not a folder, is not wholly in the Hugging Face cache, and cannot be fetched: "
+            + _one_line(error.__cause__ or error)
         ) from None
     except Exception as error:  # The Hub's transports share no base class.
-        raise StartupError(f"cannot download {repository}: {' '.join(str(error).split())}") from error
+        raise StartupError(f"cannot download {repository}: {_one_line(error)}") from error
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:600] or type(error).__name__

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from moray_worker.contract.errors import StartupError
+from moray_worker.contract.settings import EngineSettings, HubOptions
 from moray_worker.describe.config import Config, read_json
-from moray_worker.describe.download import METADATA_FILES, download
+from moray_worker.describe.download import download_metadata, download_weights
 from moray_worker.describe.families.registry import describe
 from moray_worker.describe.gguf.files import Gguf, read_gguf
 from moray_worker.describe.gguf.hub import open_hub_gguf
@@ -18,6 +19,7 @@ from moray_worker.describe.spec import ModelSpec
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+_USUAL_HUB = HubOptions()
 
 # Chat turns end with this token, which these families' configs leave out.
 _END_OF_TURN, _CHATML_FAMILIES = "<|im_end|>", ("falcon_h1", "qwen3")
@@ -37,6 +39,8 @@ class Checkpoint:
     max_positions: int
     stop_token_ids: tuple[int, ...]
     gguf: Gguf | None = None
+    commit: str | None = None
+    """Of a model that was named as on the Hub."""
 
     @property
     def folder(self) -> Path:
@@ -67,7 +71,7 @@ class Checkpoint:
         return replace(self, quantization=chosen)
 
 
-def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
+def open_checkpoint(model: str | Path, *, weights: bool = True, hub: HubOptions = _USUAL_HUB) -> Checkpoint:
     """Read a folder or a GGUF file, or a Hugging Face model after downloading what is needed of it.
 
     With `weights=False` the weight files are neither fetched nor looked for; of GGUF, only headers are read.
@@ -81,29 +85,31 @@ def open_checkpoint(model: str | Path, *, weights: bool = True) -> Checkpoint:
         if isinstance(model, Path) or model.startswith(("/", ".", "~")):
             raise StartupError(f"there is no {'file' if folder.suffix == '.gguf' else 'folder'} {model}")
         if ":" in model:
-            gguf, file = open_hub_gguf(model, weights=weights)
-            return _from_gguf(gguf, str(file or model))
+            gguf, file, commit = open_hub_gguf(model, hub, weights=weights)
+            return replace(_from_gguf(gguf, str(file or model)), commit=commit)
         if folder.suffix == ".gguf":
             raise StartupError(f"there is no file {model}; one on Hugging Face is named like OWNER/REPO:Q4_0")
-        folder = download(model, METADATA_FILES)
+        folder = download_metadata(model, hub)
     if not (folder / "config.json").exists():
         advice = "name the file itself" if is_local else f"name one like {model}:Q4_0"
         raise StartupError(f"{model}: config.json is missing; for a GGUF file, {advice}")
-    checkpoint = _read_folder(folder.absolute())
+    checkpoint = replace(_read_folder(folder.absolute()), commit=None if is_local else folder.name)
     if weights:
         if not is_local:
-            # A snapshot's folder is named for its commit, so the weights come from the same one.
-            download(str(model), _weight_file_names(folder), commit=folder.name)
+            download_weights(str(model), _weight_file_names(folder), hub._replace(revision=folder.name))
         for file in weight_files(folder):
             map_safetensors(file, "numpy")
     return checkpoint
 
 
-def inspect_checkpoint(model: str, load_format: str, quantization: str | None) -> Checkpoint:
+def inspect_checkpoint(settings: EngineSettings) -> Checkpoint:
     """Refuse all that can be refused at once: weight files are checked if they are here, and not fetched."""
-    is_local = Path(model).expanduser().exists()
-    checkpoint = open_checkpoint(model, weights=is_local and load_format != "dummy")
-    return checkpoint.under_flags(load_format, quantization)
+    is_local = Path(settings.model).expanduser().exists()
+    if is_local and settings.revision:
+        raise StartupError(f"--revision is for a Hugging Face name, and {settings.model} is on this machine")
+    weights = is_local and settings.load_format != "dummy"
+    checkpoint = open_checkpoint(settings.model, weights=weights, hub=settings.hub)
+    return checkpoint.under_flags(settings.load_format, settings.quantization)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ import socket
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -118,11 +119,19 @@ def _connect_gloo(store: dist.Store, rank: int, size: int, host: str, timeout: t
     return backend(store, rank, size, options)
 
 
+def interface_of(host: str) -> str | None:
+    address = socket.gethostbyname(host)
+    if ipaddress.ip_address(address).is_loopback:
+        return "lo"
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, held in interfaces if any(each.address == address for each in held)), None)
+
+
 def _connect_nccl(
     store: dist.Store, rank: int, size: int, host: str, timeout: timedelta, device: torch.device
 ) -> None:
-    if ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if interface := interface_of(host):  # NCCL's own guess may be one that the other nodes cannot reach.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # With no =, eth1 means eth10 too.
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its monitor would listen on a fixed port.
     if device.index is not None:
         torch.cuda.set_device(device)

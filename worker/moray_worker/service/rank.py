@@ -8,8 +8,11 @@ import structlog
 import torch
 
 from moray_protos import replica_pb2
+from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.contract.status import Rendezvous, Reporter
+from moray_worker.describe.fingerprint import fingerprint
+from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
@@ -23,10 +26,29 @@ from moray_worker.startup.start import choose_device, start_runner
 log = structlog.get_logger()
 
 _LAST_WORDS_SECONDS = 5.0
+# A rank waits for a slower one's load in a collective. The coordinator notices a dead one much sooner.
+_GROUP_SECONDS = 3600.0
+
+
+def prepare_rank(settings: EngineSettings, host: str, expected: str | None, reporter: Reporter) -> None:
+    device = choose_device(settings)
+    reporter.progress("fetching the model's files")
+    _check_files(settings, host, expected)
+    reporter.prepared(torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
+
+
+def _check_files(settings: EngineSettings, host: str, expected: str | None) -> None:
+    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy", hub=settings.hub)
+    if expected and (found := fingerprint(checkpoint)) != expected:
+        raise StartupError(
+            f"{settings.model} on {host} holds checkpoint {found:.12}, and this server's is {expected:.12}; "
+            "put the same files on every node, or serve the new ones with `moray reload`"
+        )
 
 
 def run_rank(
     settings: EngineSettings,
+    expected: str | None,
     rank: int,
     host: str,
     rendezvous: Rendezvous,
@@ -41,8 +63,19 @@ def run_rank(
     reporter.progress("joining the other ranks" if size > 1 else "starting")
     store = (rendezvous.host, rendezvous.store_port)
     listener = listeners[0] if listeners else None
-    group = join_group(rank, size, store, device, listener=listener, host=host, file=rendezvous.store_file)
+    group = join_group(
+        rank,
+        size,
+        store,
+        device,
+        listener=listener,
+        host=host,
+        file=rendezvous.store_file,
+        timeout_seconds=_GROUP_SECONDS,
+    )
     runner = start_runner(settings, group=group, progress=reporter.progress)
+    if expected:  # They may have been replaced while they were read.
+        _check_files(settings, host, expected)
     info = describe(runner)
     _quieten_garbage_collector()
     secret = rendezvous.secret

@@ -79,7 +79,7 @@ def start_runner(
 ) -> Runner:
     """Every rank of `group` calls this together. `operations`, if given, decide the device and types."""
     group = group or Group()
-    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy")
+    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy", hub=settings.hub)
     checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
     try:
         if operations is None:

@@ -7,35 +7,50 @@ from grpc.aio import ServicerContext
 from moray_coordinator import __version__
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access, authorization_in
-from moray_coordinator.replicas.fleet import Fleet, Replica
+from moray_coordinator.replicas.fleet import Fleet
+from moray_coordinator.replicas.replica import Replica
 from moray_coordinator.settings import MAX_REPLICAS
+from moray_coordinator.versions import Reloader
 from moray_protos import cluster_pb2 as pb
+from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
 
 
 class ClusterService:
-    def __init__(self, coordinator: Coordinator, fleet: Fleet, access: Access) -> None:
+    def __init__(self, coordinator: Coordinator, fleet: Fleet, reloader: Reloader, access: Access) -> None:
         self._coordinator = coordinator
         self._fleet = fleet
+        self._reloader = reloader
         self._access = access
 
     async def GetStatus(self, message: pb.GetStatusRequest, context: ServicerContext) -> pb.ClusterStatus:
         return self._status()
 
     async def Scale(self, message: pb.ScaleRequest, context: ServicerContext) -> pb.ClusterStatus:
-        if not self._access.is_admin(authorization_in(context.invocation_metadata())):
-            remedy = "" if self._access.admin_key else ", and this server was started without one"
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"scaling needs the --admin-key{remedy}")
+        await self._allow("scaling", context)
         if not 1 <= message.replicas <= MAX_REPLICAS:
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT, f"replicas must be from 1 to {MAX_REPLICAS}"
             )
-        if self._coordinator.pool.stopping:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
         log.info("scaling", replicas=message.replicas)
         self._fleet.scale(message.replicas)
         return self._status()
+
+    async def Reload(self, message: pb.ReloadRequest, context: ServicerContext) -> pb.ClusterStatus:
+        await self._allow("reloading", context)
+        try:
+            await self._reloader.begin(message.model, message.revision)
+        except StartupError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"{error!s:.2000}")
+        return self._status()
+
+    async def _allow(self, action: str, context: ServicerContext) -> None:
+        if not self._access.is_admin(authorization_in(context.invocation_metadata())):
+            remedy = "" if self._access.admin_key else ", and this server was started without one"
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{action} needs the --admin-key{remedy}")
+        if self._coordinator.pool.stopping:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 
     def _status(self) -> pb.ClusterStatus:
         pool = self._coordinator.pool
@@ -48,6 +63,9 @@ class ClusterService:
             open_requests=len(pool.open_generations),
             held_requests=len(pool.held),
             replicas=map(_describe, self._fleet.replicas),
+            checkpoint=self._fleet.version.identity if self._fleet.version.location else "",
+            reload_state=self._reloader.state,
+            reload_failure=self._reloader.failure,
         )
 
 
@@ -57,6 +75,7 @@ def _describe(replica: Replica) -> pb.ReplicaStatus:
         state=replica.state,
         detail=replica.detail,
         restarts=replica.restarts,
+        checkpoint=replica.version.identity,
         ranks=[pb.RankStatus(**rank._asdict()) for rank in replica.ranks],
     )
     if replica.link:

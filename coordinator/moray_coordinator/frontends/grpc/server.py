@@ -14,7 +14,6 @@ from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import OPEN, Access, Tls
 from moray_coordinator.frontends.grpc.cluster_service import ClusterService
 from moray_coordinator.frontends.grpc.inference_service import InferenceService
-from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_protos import cluster_pb2, cluster_pb2_grpc, inference_pb2, inference_pb2_grpc
 from moray_worker.contract.errors import StartupError
@@ -41,7 +40,11 @@ _OPTIONS = [
 
 @asynccontextmanager
 async def serve_grpc(
-    coordinator: Coordinator, host: str, port: int, access: Access = OPEN, fleet: Fleet | None = None
+    coordinator: Coordinator,
+    host: str,
+    port: int,
+    access: Access = OPEN,
+    cluster: ClusterService | None = None,
 ) -> AsyncIterator[str]:
     """Yields the address. Health is SERVING while the pool is ready, and always for the name `liveness`."""
     server = grpc.aio.server(options=_OPTIONS, interceptors=access.grpc_guards())
@@ -51,8 +54,8 @@ async def serve_grpc(
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [SERVICE_NAME, *_add_vllm_engine(coordinator, server)]
     others = [health.SERVICE_NAME, reflection.SERVICE_NAME]
-    if fleet:
-        cluster_pb2_grpc.add_ClusterServicer_to_server(ClusterService(coordinator, fleet, access), server)
+    if cluster:
+        cluster_pb2_grpc.add_ClusterServicer_to_server(cluster, server)
         others.append(cluster_pb2.DESCRIPTOR.services_by_name["Cluster"].full_name)
     reflection.enable_server_reflection([*names, *others], server)
     address = _listen(server, host, port, access.tls)

@@ -6,45 +6,48 @@ from functools import partial
 from pathlib import Path
 
 from moray_worker.contract.errors import StartupError
-from moray_worker.describe.download import download, hub_errors
+from moray_worker.contract.settings import HubOptions
+from moray_worker.describe.download import cached_folder, download_weights, hub_errors
 from moray_worker.describe.gguf.files import PART_SUFFIX, Gguf, part_names, read_gguf, read_gguf_through
 
 _HEADER_BLOCK_BYTES = 4 << 20
 
 
-def open_hub_gguf(model: str, *, weights: bool) -> tuple[Gguf, Path | None]:
-    """The header, and the local file. Without `weights`, a file that is not cached stays on the Hub."""
-    from huggingface_hub import HfApi, HfFileSystem, errors, try_to_load_from_cache
+def open_hub_gguf(model: str, hub: HubOptions, *, weights: bool) -> tuple[Gguf, Path | None, str]:
+    """The header, the local file and the commit. Without `weights`, a file that is not cached stays away."""
+    from huggingface_hub import HfApi, HfFileSystem, errors
 
     repository, _, tag = model.partition(":")
     with hub_errors(repository):
         try:
-            info = HfApi().model_info(repository, timeout=10)
-        except (errors.HFValidationError, errors.RepositoryNotFoundError):
+            info = HfApi().model_info(repository, revision=hub.revision, timeout=10)
+        except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
-        except Exception:  # Offline, or the Hub cannot be reached. Its transports share no base class.
-            return _open_cached(repository, tag)
+        except Exception as error:  # Offline, or the Hub cannot be reached. Its transports share no base.
+            if cached := _open_cached(repository, tag, hub):
+                return cached
+            raise errors.LocalEntryNotFoundError(tag) from error
         name = choose_file(repository, tag, (each.rfilename for each in info.siblings or ()))
-        parts = part_names(name)
-        cached = [try_to_load_from_cache(repository, part, revision=info.sha) for part in parts]
-        if not weights and not all(isinstance(path, str) for path in cached):
-            opener = partial(HfFileSystem().open, revision=info.sha, block_size=_HEADER_BLOCK_BYTES)
-            return read_gguf_through(opener, f"{repository}/{name}"), None
-    path = download(repository, tuple(parts)) / name
-    return read_gguf(str(path)), path
+        parts, commit = tuple(part_names(name)), str(info.sha)
+        hub = hub._replace(revision=commit)
+        if not weights and not cached_folder(repository, parts, hub):
+            opener = partial(HfFileSystem().open, revision=commit, block_size=_HEADER_BLOCK_BYTES)
+            return read_gguf_through(opener, f"{repository}/{name}"), None, commit
+    path = download_weights(repository, parts, hub) / name
+    return read_gguf(str(path)), path, commit
 
 
-def _open_cached(repository: str, tag: str) -> tuple[Gguf, Path]:
-    from huggingface_hub import constants, errors
+def _open_cached(repository: str, tag: str, hub: HubOptions) -> tuple[Gguf, Path, str] | None:
+    from huggingface_hub import constants
 
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    cache = Path(hub.folder or constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
     # The newest snapshot may hold only another of the repository's files.
     for snapshot in sorted(cache.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
         names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
-        if _matching(tag, _models(names)):
+        if hub.revision in (None, "main", snapshot.name) and _matching(tag, _models(names)):
             path = snapshot / choose_file(repository, tag, names)
-            return read_gguf(str(path)), path
-    raise errors.LocalEntryNotFoundError(tag)
+            return read_gguf(str(path)), path, snapshot.name
+    return None
 
 
 def choose_file(repository: str, tag: str, files: Iterable[str]) -> str:
