@@ -66,6 +66,10 @@ def checked(model: type[_Model], values: Mapping[str, Any], **context: Any) -> _
     problem = re.sub(r"^\w+ should", "must", fault["msg"].removeprefix("Value error, "))
     if fault["type"] == "missing":
         problem = "is missing"
+    elif fault["type"] == "union_tag_invalid":
+        problem = (
+            f"has the type {fault['ctx']['tag']!a:.40}, and must have one of {fault['ctx']['expected_tags']}"
+        )
     elif fault["type"] == "extra_forbidden":
         problem = "is not supported"
     elif type(fault["input"]) in (int, float, bool, str):

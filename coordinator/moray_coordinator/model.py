@@ -8,6 +8,7 @@ from typing import Any
 
 import structlog
 
+from moray_coordinator.chat.conversation import Chat, check_chat
 from moray_coordinator.chat.dialect import choose_dialect, find_end_tokens
 from moray_coordinator.errors import InvalidRequest, checked
 from moray_coordinator.generation.prompts import PromptEncoder
@@ -53,9 +54,9 @@ def load_served_model(
         log.warning("the model has no tokenizer.json, so only token ids go in and come out")
     end_tokens = find_end_tokens(tokenizer, named_tokens, dialect) if tokenizer else []
     validator = Validator(
-        prompts=PromptEncoder(checkpoint.vocab_size, tokenizer, dialect),
+        prompts=PromptEncoder(checkpoint.vocab_size, tokenizer, dialect, _template_defaults(settings)),
         eos_token_ids=tuple(dict.fromkeys([*checkpoint.stop_token_ids, *end_tokens])),
-        defaults=_sampling_defaults(_generation_config(checkpoint, settings.generation_config)),
+        defaults=_sampling_defaults(checkpoint, settings),
         seeds=random.Random(settings.seed),
     )
     names = tuple(settings.served_model_name) or (name,)
@@ -95,17 +96,36 @@ def _generation_config(checkpoint: Checkpoint, whose: str) -> dict[str, Any]:
     return read_json(Path(whose, "generation_config.json"), required=True)
 
 
-def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
+def _sampling_defaults(checkpoint: Checkpoint, settings: ServerSettings) -> dict[str, Any]:
+    config, overrides = (
+        _generation_config(checkpoint, settings.generation_config),
+        settings.override_generation_config,
+    )
     defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    defaults |= {name: config[name] for name in defaults if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    if config.get("max_new_tokens") is not None:
-        defaults["max_tokens"] = config["max_new_tokens"]
-    if config.get("repetition_penalty") not in (None, 1):
-        defaults["repetition_penalty"] = config["repetition_penalty"]
-    try:
-        checked(Sampling, defaults)
-    except InvalidRequest as error:
-        raise StartupError(f"generation_config.json: {error}") from None
+    own = {
+        name: config.get(name) for name in (*defaults, "repetition_penalty", "do_sample", "max_new_tokens")
+    }
+    for source, given in (("generation_config.json", own), ("--override-generation-config", overrides)):
+        given = {name: value for name, value in given.items() if value is not None}
+        if given.pop("do_sample", True) is False:
+            given["temperature"] = 0.0
+        if "max_new_tokens" in given:
+            given["max_tokens"] = given.pop("max_new_tokens")
+        try:
+            if shaping := given.keys() & {"n", "seed", "logprobs", "prompt_logprobs"}:
+                raise InvalidRequest(min(shaping), "is for each request to choose")
+            defaults |= checked(Sampling, given, vocab_size=checkpoint.vocab_size).model_dump(
+                exclude_unset=True
+            )
+        except InvalidRequest as error:
+            raise StartupError(f"{source}: {error}") from None
     return defaults
+
+
+def _template_defaults(settings: ServerSettings) -> dict[str, Any]:
+    given = settings.default_chat_template_kwargs
+    try:
+        check_chat(Chat([{"role": "user", "content": ""}], chat_template_kwargs=given))
+    except InvalidRequest as error:
+        raise StartupError(f"--default-chat-template-kwargs: {error}") from None
+    return given

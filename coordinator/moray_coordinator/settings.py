@@ -20,6 +20,10 @@ def _as_list(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
+def _as_object(given: Any) -> Any:
+    return json.loads(given) if isinstance(given, str) else given
+
+
 def _as_words(given: Any) -> Any:
     """From a list, from JSON as vLLM takes it, or from text with commas."""
     given = _as_list(given)
@@ -31,6 +35,7 @@ def _as_words(given: Any) -> Any:
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
 Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(_as_list)]
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_object)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 
 MAX_REPLICAS = 256
@@ -89,6 +94,13 @@ class ServerSettings(BaseSettings, EngineSettings):
     generation_config: str = Field(
         default="auto",
         description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
+    )
+    override_generation_config: JsonObject = Field(
+        default={}, description='Sampling defaults that outweigh those, such as `{"temperature": 0.6}`.'
+    )
+    default_chat_template_kwargs: JsonObject = Field(
+        default={},
+        description='Default template variables, such as `{"enable_thinking": false}`.',
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that have none.")
     data_parallel_size: int = Field(

@@ -97,7 +97,6 @@ _REMEDIES = {
     "^tool_server": "run the tools in your client",
     "^hf_token": "set HF_TOKEN",
     "^hf_(overrides|config_path)|^rope_": "edit config.json in a copy of the checkpoint",
-    "^override_generation_config": "put generation_config.json in a folder, and pass --generation-config",
     "^(tokenizer|code)_revision": "use --revision, or give --tokenizer a folder",
     "^data_parallel_|^master_|^node_rank|^headless": "run `moray node` on each host, and pass --ray-address",
     "^kv_offloading": "use --cpu-cache-size",

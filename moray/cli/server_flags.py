@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # A setting goes in the first group whose pattern is found in its name.
 _GROUPS = {
-    "model": "^model$|^revision|^download|^load_|^quantization|^dtype|^served|^tokenizer|^generation|^seed",
+    "model": "^model$|^revision|^download|^load_|^quantization|^dtype|^served|^tokenizer|generation|^seed",
     "chat": "template|parser|reasoning|tool",
     "network": "^host|port$|^grpc|^published|^root_path",
     "access": "_key$|^allowed_|credentials|^ssl_",
@@ -75,7 +75,7 @@ def _options(name: str, annotation: Any) -> dict[str, Any]:
 
 
 def _help(field: FieldInfo) -> str:
-    shows_default = field.default not in (None, "", []) and field.annotation is not bool
+    shows_default = field.default not in (None, "", [], {}) and field.annotation is not bool
     default = " ".join(field.default) if isinstance(field.default, list) else field.default
     return f"{field.description}{f' Default: {default}.' if shows_default else ''}".replace("%", "%%")
 

@@ -5,6 +5,7 @@ import threading
 from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import openai
 
 import moray
@@ -44,8 +45,11 @@ def front_ends(folder, replica_address, /, **parts):
     # The SDK's type for completions has no room for the nulls that OpenAI's own streams and echoes have.
     completions = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
     parts["lax_completions"] = completions.completions
+    parts["anthropic"] = anthropic.Anthropic(
+        base_url=url, api_key="none", max_retries=0, _strict_response_validation=True
+    )
     try:
-        with sdk, completions, moray.Client(address, timeout=300) as client:
+        with sdk, completions, parts["anthropic"], moray.Client(address, timeout=300) as client:
             yield SimpleNamespace(
                 coordinator=coordinator, address=address, url=url, sdk=sdk, client=client, **parts
             )

@@ -4,13 +4,19 @@ import asyncio
 import json
 import random
 import socket
+from pathlib import Path
 
 import aiohttp
+import jsonschema
 import openai
 import pytest
 import requests
 
+import moray
+from moray._messages import Sampling as ClientSampling
 from moray_coordinator.frontends.http.body import MAX_BODY_BYTES
+from moray_protos import inference_pb2
+from moray_worker.contract.sampling import Sampling
 from tests.api.formats import WEATHER
 from tests.coordinator.fake_replica import FAILING_SEED
 from tests.coordinator.harness import run
@@ -21,6 +27,7 @@ GOOD = {
     "/v1/completions": {"prompt": "A", "max_tokens": 1},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 1},
     "/tokenize": {"prompt": "A"},
     "/detokenize": {"tokens": [40]},
 }
@@ -56,6 +63,45 @@ def test_models_and_the_tokenizer(server):
     assert requests.get(f"{server.url}/health").status_code == 200
     with pytest.raises(openai.NotFoundError, match="'other' does not exist"):
         server.sdk.completions.create(model="other", prompt="A")
+
+
+def test_an_overflow_has_openais_code_and_words(real):
+    for ask, field in (
+        (lambda text: real.sdk.completions.create(model="tiny", prompt=text), "prompt"),
+        (
+            lambda text: real.sdk.chat.completions.create(
+                model="tiny", messages=[HELLO[0] | {"content": text}]
+            ),
+            "messages",
+        ),
+        (lambda text: real.sdk.responses.create(model="tiny", input=text), "input"),
+    ):
+        for text in ("@" * 1024, "@ " * 10**6):
+            with pytest.raises(
+                openai.BadRequestError, match="maximum context length is 1024 tokens"
+            ) as refusal:
+                ask(text)
+            assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", field)
+    with pytest.raises(moray.MorayError, match="INVALID_ARGUMENT: prompt has 1024 tokens"):
+        real.client.generate([7] * 1024)
+
+
+def test_openapi_describes_each_route_and_every_option(server):
+    described = requests.get(f"{server.url}/openapi.json").json()
+    assert {*GOOD, "/v1/models/{name}", "/health"} <= described["paths"].keys()
+    for path, body in GOOD.items():
+        schema = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        checker = jsonschema.Draft202012Validator(schema | {"components": described["components"]})
+        checker.validate(body)
+        for options in ({"min_p": 2}, {"bad_words": "a"}, {"stop": 3}) if "/v1/" in path else ():
+            assert not checker.is_valid(body | options) and post(server, path, **options).status_code == 400
+
+
+def test_every_option_is_in_the_protocol_the_client_and_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/grpc-api.md").read_text()
+    assert Sampling.model_fields.keys() <= set(inference_pb2.Sampling.DESCRIPTOR.fields_by_name)
+    assert Sampling.model_fields.keys() <= ClientSampling.__annotations__.keys()
+    assert [name for name in Sampling.model_fields if f"`{name}`" not in manual] == []
 
 
 def nested(depth):
@@ -172,6 +218,16 @@ def test_no_value_of_any_field_is_a_server_error(server):
             "include": [],
             "tools": [{"type": "function", "name": "f"}],
             "tool_choice": "auto",
+        },
+        "/v1/messages": {
+            "system": "a",
+            "messages": [
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "b"}]},
+            ],
+            "tools": [{"name": "f", "input_examples": [{}]}],
+            "thinking": {"type": "enabled", "budget_tokens": 1},
+            "stop_sequences": ["z"],
         },
         "/tokenize": {"messages": [message], "add_special_tokens": True},
     }

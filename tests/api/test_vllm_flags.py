@@ -5,6 +5,7 @@ import pytest
 
 from moray.cli.main import build_parser
 from moray.cli.server_flags import settings_from
+from moray_coordinator.chat.conversation import Chat
 from moray_coordinator.model import load_served_model
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint
@@ -149,12 +150,32 @@ def test_flags_that_shape_the_served_model(tmp_path):
     ]
     assert load("--generation-config", other).validator.defaults["repetition_penalty"] == 1.1
     assert load("--generation-config", "vllm").validator.defaults["top_k"] == 0
+    changed = '{"top_k": 9, "max_new_tokens": 5, "presence_penalty": 1.5}'
+    defaults = load("--generation-config", other, "--override-generation-config", changed).validator.defaults
+    assert (
+        defaults.items()
+        >= {"top_k": 9, "max_tokens": 5, "presence_penalty": 1.5, "repetition_penalty": 1.1}.items()
+    )
+
+    quiet = load("--tokenizer", other, "--default-chat-template-kwargs", '{"enable_thinking": false}')
+    for fields, ending in (
+        ({}, "</think>"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "<think>\n"),
+        ({"reasoning_effort": "high"}, "<think>\n"),
+    ):
+        prompt = quiet.prompts.encode(Chat([{"role": "user", "content": "Hi"}], **fields), False)
+        assert quiet.tokenizer.decode(prompt, False).endswith(ending)
     assert load("--seed", 0).validator.seeds.random() == load("--seed", 0).validator.seeds.random()
     assert "think" in load("--reasoning-parser", "qwen3").prompts.dialect.replies.name
     for flags in (
         ("--reasoning-parser", "openai_gptoss"),
         ("--chat-template", "no.jinja"),
         ("--tokenizer", tmp_path),
+        *(
+            ("--override-generation-config", bad)
+            for bad in ("{", "[]", '{"top_p": 2}', '{"heat": 1}', '{"n": 2}')
+        ),
+        ("--default-chat-template-kwargs", '{"messages": []}'),
     ):
         with pytest.raises(StartupError):
             load(*flags)

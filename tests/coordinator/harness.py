@@ -10,6 +10,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moray
+from moray_coordinator.frontends.access import OPEN
 from moray_coordinator.frontends.http.server import serve_http
 from tests.coordinator.fake_replica import FakeReplica, serve_coordinator, serve_replica
 
@@ -36,13 +37,13 @@ def health_of(address, service=""):
 
 
 class Harness:
-    def __init__(self, folder, replica=None, **options):
+    def __init__(self, folder, replica=None, access=OPEN, **options):
         self.replica = replica or FakeReplica()
         self._stack = AsyncExitStack()
         replica_address = run(self._stack.enter_async_context(serve_replica(self.replica)))
         coordinator = serve_coordinator(folder, replica_address, **options)
         self.coordinator, self.address = run(self._stack.enter_async_context(coordinator))
-        self.url = run(self._stack.enter_async_context(serve_http(self.coordinator, "127.0.0.1", 0)))
+        self.url = run(self._stack.enter_async_context(serve_http(self.coordinator, "127.0.0.1", 0, access)))
         self.client = moray.Client(self.address, timeout=120)
 
     def is_idle(self):

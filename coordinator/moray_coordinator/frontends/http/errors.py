@@ -27,8 +27,8 @@ def error_response(call: web.Request, status: int, cause: RequestError | str) ->
 
 
 def is_anthropic(call: web.Request) -> bool:
-    """Some routes, such as /v1/models, are in both APIs."""
-    return "/v1/messages" in call.path or "anthropic-version" in call.headers
+    """/v1/models is in both APIs."""
+    return "/v1/messages" in call.path or ("/v1/models" in call.path and "anthropic-version" in call.headers)
 
 
 def openai_error(status: int, cause: RequestError | str) -> dict[str, Any]:

@@ -21,7 +21,8 @@ def make_guard(access: Access, root_path: str) -> Middleware:
             return error_response(request, 403, cause)
         if (answer := access.browsers.preflight_answer(request)) is not None:
             return answer
-        if access.admit(request.headers.get("Authorization", "")) or _is_among(path, _WITHOUT_KEY, root_path):
+        keys = request.headers.get("Authorization", ""), f"Bearer {request.headers.get('X-Api-Key', '')}"
+        if any(map(access.admit, keys)) or _is_among(path, _WITHOUT_KEY, root_path):
             return await handler(request)
         refusal = error_response(request, 401, KEY_REFUSAL)
         refusal.headers["WWW-Authenticate"] = "Bearer"

@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
 from moray_coordinator.frontends.access import OPEN, Access
+from moray_coordinator.frontends.anthropic import messages
 from moray_coordinator.frontends.http.body import COORDINATOR, MAX_BODY_BYTES
 from moray_coordinator.frontends.http.errors import STATUSES, error_response
 from moray_coordinator.frontends.http.guard import make_guard
@@ -41,7 +42,9 @@ async def serve_http(
         client_max_size=MAX_BODY_BYTES, middlewares=[make_guard(access, root_path), _errors_as_json]
     )
     app[COORDINATOR] = coordinator
-    routes = [route for module in (completions, chat, responses, service) for route in module.routes]
+    routes = [
+        route for module in (completions, chat, responses, messages, service) for route in module.routes
+    ]
     _add_routes(app, [*routes, openapi_route(routes, root_path)], root_path)
     app.on_response_prepare.extend([_echo_request_id, access.browsers.add_cors_headers])
     runner = web.AppRunner(

@@ -1,6 +1,7 @@
 """The routes that generate nothing."""
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -9,7 +10,7 @@ from pydantic import SkipValidation
 from moray_coordinator import __version__
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.http.body import COORDINATOR, Body, check_model, takes
-from moray_coordinator.frontends.http.errors import error_response
+from moray_coordinator.frontends.http.errors import error_response, is_anthropic
 from moray_coordinator.frontends.http.options import refuse_unsupported
 from moray_coordinator.frontends.http.writing import json_response, long_json_response
 from moray_coordinator.frontends.openai.fields import ChatFields
@@ -24,7 +25,8 @@ _STARTED_AT = int(time.time())
 async def models(call: web.Request) -> web.Response:
     """The served names."""
     names = call.app[COORDINATOR].model.names
-    return json_response({"object": "list", "data": [_model_card(call, name) for name in names]})
+    page = {"has_more": False} if is_anthropic(call) else {"object": "list"}
+    return json_response(page | {"data": [_model_card(call, name) for name in names]})
 
 
 @routes.get("/v1/models/{name:.+}")
@@ -36,6 +38,10 @@ async def model(call: web.Request) -> web.Response:
 
 def _model_card(call: web.Request, name: str) -> dict[str, Any]:
     coordinator = call.app[COORDINATOR]
+    if is_anthropic(call):
+        dated = {"created_at": datetime.fromtimestamp(_STARTED_AT, UTC).isoformat(), "lifecycle": "active"}
+        room = dict.fromkeys(("max_input_tokens", "max_tokens"), coordinator.pool.info.max_model_len - 1)
+        return {"id": name, "type": "model", "display_name": name} | dated | room
     return {
         "id": name,
         "object": "model",
