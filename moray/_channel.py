@@ -33,10 +33,14 @@ def open_channel(api: ModuleType, address: str, ca_file: str | Path | None = Non
 
 
 def with_key(channel: Any, key: str | None) -> Any:
+    return KeyedChannel(channel, chosen_key(key))
+
+
+def chosen_key(key: str | None) -> str:
     key = (key or os.environ.get("MORAY_API_KEY") or os.environ.get("VLLM_API_KEY", "")).strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise MorayError("INVALID_ARGUMENT", "a key must be ASCII, with no spaces")
-    return KeyedChannel(channel, key)
+    return key
 
 
 def _read_authorities(file: str | Path | None) -> bytes | None:

@@ -3,24 +3,38 @@
 import itertools
 import json
 import random
+import re
 import string
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import aiohttp
+from yarl import URL
 
+from moray._channel import chosen_key
 from moray.bench.load import Timing
 from moray.bench.rows import Row
 from moray_coordinator.errors import GenerationFailed
+from moray_worker.contract.errors import StartupError
 
+_LONGEST_SILENCE_SECONDS = 1800
 _WORDS = ["".join(pair) for pair in itertools.product(string.ascii_lowercase, repeat=2)]
 
 
 def open_session(url: str, api_key: str | None) -> aiohttp.ClientSession:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    """For relative paths, such as `v1/models`, so that a prefix in `url` is kept."""
+    if not re.fullmatch(r"https?://[^/\s?#]+[^\s?#]*", url):
+        raise StartupError(f"--url is {url!r}, and must be like http://HOST:PORT")
+    key = chosen_key(api_key)
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    try:
+        base = URL(url.rstrip("/").removesuffix("/v1") + "/")
+    except ValueError as error:
+        raise StartupError(f"--url is {url!r}: {error}") from None
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=_LONGEST_SILENCE_SECONDS)
     return aiohttp.ClientSession(
-        url, headers=headers, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+        base, headers=headers, connector=aiohttp.TCPConnector(limit=0), timeout=timeout
     )
 
 
@@ -47,7 +61,7 @@ def chat_requests(
 async def _time_request(session: aiohttp.ClientSession, body: str, row: Row) -> Timing:
     sent, first_token, tail = time.perf_counter(), 0.0, b""
     try:
-        async with session.post("/v1/chat/completions", data=body) as response:
+        async with session.post("v1/chat/completions", data=body) as response:
             if response.status != 200:
                 raise GenerationFailed(f"a request was refused: {await response.text():.500}")
             # Only the closing events are parsed, so that this one process can keep up with any server.

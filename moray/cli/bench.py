@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 HELP = "Measure throughput and latency through the coordinator."
 
-_MOST_REQUESTS = 2**14
+MOST_REQUESTS = 2**14
 _LONGEST_WARM_UP = 4096
-_DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_URL = "http://127.0.0.1:8000"
 # Rows that send their own requests, always greedy and over gRPC.
 _OWN_WORKLOADS = {**REUSE_ROWS, "stall": measure_stall}
 
@@ -48,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, part in (("--input-len", "Prompt"), ("--output-len", "Output")):
         text = f"{part} tokens of each request in a numbered row. Default: {STANDARD_LENGTH}."
-        parser.add_argument(flag, type=_count, default=STANDARD_LENGTH, metavar="N", help=text)
+        parser.add_argument(flag, type=count, default=STANDARD_LENGTH, metavar="N", help=text)
     parser.add_argument(
         "--at-context",
-        type=lambda text: [_count(part) for part in text.split(",")],
+        type=lambda text: [count(part) for part in text.split(",")],
         metavar="N[,N]",
         help="Instead, time 50 decode steps on synthetic caches that hold N tokens a request.",
     )
@@ -67,14 +67,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--protocol", choices=["grpc", "http"], default="grpc", help="http sends streamed chat completions."
     )
     parser.add_argument(
-        "--url", default=_DEFAULT_URL, help=f"The HTTP side of --server. Default: {_DEFAULT_URL}."
+        "--url", default=DEFAULT_URL, help=f"The HTTP side of --server. Default: {DEFAULT_URL}."
     )
     parser.add_argument("--json", action="store_true", help="Print an object a line instead of a table.")
     parser.add_argument("--commit", help="The commit to report. Default: the checkout's, if there is one.")
     add_server_flags(parser, positional_model=True)
 
 
-def _count(text: str, most: int = 2**24) -> int:
+def count(text: str, most: int = 2**24) -> int:
     if not text.strip().isdecimal() or not 1 <= int(text) <= most:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
     return int(text)
@@ -82,7 +82,7 @@ def _count(text: str, most: int = 2**24) -> int:
 
 def _row_names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    return [name if name in NAMED_ROWS else str(_count(name, _MOST_REQUESTS)) for name in names]
+    return [name if name in NAMED_ROWS else str(count(name, MOST_REQUESTS)) for name in names]
 
 
 async def run(arguments: argparse.Namespace) -> None:
@@ -159,9 +159,7 @@ async def _drive(address: str, arguments: argparse.Namespace) -> None:
 async def _measure_over_http(url: str, api_key: str | None, row: Row) -> Figures:
     from moray.bench.http_load import chat_requests, open_session
 
-    if not url.startswith(("http://", "https://")):
-        raise StartupError(f"--url is {url!r}, and must begin with http:// or https://")
-    async with open_session(url.rstrip("/").removesuffix("/v1"), api_key) as session:
+    async with open_session(url, api_key) as session:
         return await measure_requests(row, partial(chat_requests, session, row))
 
 

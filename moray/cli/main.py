@@ -14,6 +14,7 @@ from moray import MorayError, __version__
 from moray.cli import (
     bench,
     bench_kernels,
+    bench_serving,
     chat,
     generate,
     kernels,
@@ -41,6 +42,7 @@ _COMMANDS = {
     "node": node,
     "bench": bench,
     "bench kernels": bench_kernels,
+    "bench serving": bench_serving,
     "plan": plan,
     "verify": verify,
     "kernels": kernels,

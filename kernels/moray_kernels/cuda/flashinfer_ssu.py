@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import os
 import sysconfig
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,6 +64,8 @@ class FlashInferUpdate:
             if not importlib.util.find_spec("flashinfer"):
                 raise KernelError("--mamba-backend flashinfer needs the cuda extra: pip install '.[cuda]'")
             lend_toolchain(build.compiler_for(card.architecture))
+            with warnings.catch_warnings(record=True):  # Dozens, about kernels that Moray never calls.
+                importlib.import_module("flashinfer.mamba")
 
     def __call__(
         self, algorithm: str, xbc: Tensor, dt: Tensor, y: Tensor, layer: Mamba, state: Tensor, slots: Tensor

@@ -1,0 +1,1 @@
+"""`moray bench serving`: loads any OpenAI-style server as its users do."""
