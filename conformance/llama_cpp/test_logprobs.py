@@ -38,7 +38,7 @@ def errors(ours, theirs):
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"])
-@pytest.mark.parametrize("name", ["smollm2", "falcon-h1"])
+@pytest.mark.parametrize("name", ["smollm2", "falcon-h1", "qwen", "qwen-moe"])
 def test_a_file_that_llama_cpp_quantised(models, name, kind):
     path = programs.quantize(models[name], kind)
     checkpoint = open_checkpoint(path)

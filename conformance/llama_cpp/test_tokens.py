@@ -48,7 +48,7 @@ def test_a_quantised_file_gives_the_same_ids_and_prompt(models, name):
     assert model.template.encode(messages) == expected
 
 
-@pytest.mark.parametrize("splitting", ["llama-bpe", "smaug-bpe", "gpt-2", "starcoder", "tekken"])
+@pytest.mark.parametrize("splitting", ["llama-bpe", "smaug-bpe", "gpt-2", "starcoder", "tekken", "qwen35"])
 def test_the_other_ways_of_splitting(models, tmp_path, splitting):
     def change(writer, tensors):
         writer.add_tokenizer_pre(splitting)

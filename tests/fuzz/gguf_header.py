@@ -21,12 +21,18 @@ from moray_worker.contract.errors import StartupError
 from moray_worker.startup.loading import open_weights
 from tests.support.gguf_files import write_gguf, write_source
 
-FILE_BYTES = 8 << 20
+FILE_BYTES = 16 << 20
 # Keys that the seeds lack.
 MORE_KEYS = [
     *(f"llama.rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "yarn_beta_fast")),
     *(f"tokenizer.ggml.{key}" for key in ("scores", "add_bos_token", "add_eos_token", "eot_token_id")),
-    *("general.alignment", "general.sampling.temp", "split.no", "split.count"),
+    *(
+        "general.alignment",
+        "general.sampling.temp",
+        "split.no",
+        "split.count",
+        "qwen35moe.nextn_predict_layers",
+    ),
 ]
 VALUES = {
     4: [struct.pack("<I", number) for number in (0, 1, 2, 3, 32, 255, 2**31 - 1, 2**32 - 1)],
@@ -55,7 +61,7 @@ def mutate(header, most_bytes, seed):
     choose = random.Random(seed)
     if len(header) < 24 or choose.random() < 0.5:
         return atheris.Mutate(header, most_bytes)
-    present = re.findall(rb"(?:general|llama|falcon-h1|tokenizer)\.[a-z_.]+", header)
+    present = re.findall(rb"(?:general|llama|falcon-h1|qwen35moe|tokenizer)\.[a-z_.]+", header)
     key, kind = choose.choice([*present, *map(str.encode, MORE_KEYS)]), choose.choice(list(VALUES))
     value = struct.pack("<I", kind) + choose.choice(VALUES[kind])
     if choose.random() < 0.3:
@@ -68,8 +74,8 @@ def mutate(header, most_bytes, seed):
 
 def main(folder):
     (corpus := folder / "corpus").mkdir()
-    for name in "llama", "falcon-h1":
-        path = write_gguf(write_source(folder / name, name, num_hidden_layers=1), folder / "m.gguf", "Q4_0")
+    for name in "llama", "falcon-h1", "qwen-moe":
+        path = write_gguf(write_source(folder / name, name, num_hidden_layers=2), folder / "m.gguf", "Q4_0")
         end = min(tensor.offset for tensor in open_checkpoint(path).gguf.tensors.values())
         (corpus / name).write_bytes(path.read_bytes()[:end])
     arguments = [sys.argv[0], str(corpus), "-max_len=32768", "-timeout=20", *sys.argv[1:]]

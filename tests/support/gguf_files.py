@@ -1,4 +1,4 @@
-"""Convert Llama and Falcon-H1 checkpoints to GGUF and back with the `gguf` package, not the product."""
+"""Convert Llama, Falcon-H1 and Qwen checkpoints to GGUF and back with the `gguf` package."""
 
 import json
 import shutil
@@ -20,15 +20,23 @@ _BLOCK_SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "falcon_h1": gguf.MODEL_ARCH.FALCON_H1}
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "falcon_h1": gguf.MODEL_ARCH.FALCON_H1,
+    "qwen3_5": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
+}
+_SPLITTINGS = {"llama": "smollm", "falcon_h1": "falcon-h1"}
+_NEVER_QUANTIZED = ("norm", "conv1d", "ssm_a.", "ssm_d.", "gate_inp")
 # The package cannot encode these, so they get random bytes, with float16 fields of these relative sizes.
 _K_FIELDS = {Type.Q4_K: {0: 1, 2: 7.5}, Type.Q5_K: {0: 1, 2: 15.5}, Type.Q6_K: {208: 1}}
 
 
 def write_source(folder, name, **overrides):
     """A tiny checkpoint whose sizes suit every GGUF type."""
-    mamba = {"mamba_n_heads": 8} if name == "falcon-h1" else {}
-    return write_checkpoint(folder, name, **_BLOCK_SIZES | mamba | overrides)
+    experts = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    own = {"falcon-h1": {"mamba_n_heads": 8}, "qwen-moe": experts}.get(name, {})
+    return write_checkpoint(folder, name, **_BLOCK_SIZES | own | overrides)
 
 
 def q4_k_m(name):
@@ -40,20 +48,18 @@ def q4_k_m(name):
 
 def write_gguf(folder, path, types="F32", *, tensors_per_part=0, change=lambda writer, tensors: None):
     """Returns the first part. `types` is every matrix's type, or a function of its name."""
-    config = json.loads((Path(folder) / "config.json").read_text())
+    config = _text_config(Path(folder))
     architecture = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config["model_type"]]]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
     _add_sizes(writer, config)
     _add_tokenizer(writer, Path(folder), config)
-    tensors = {
-        _gguf_name(name, config): _converted(name, tensor.float(), config).numpy()
-        for name, tensor in read_tensors(folder).items()
-    }
+    tensors = {}
+    for name, tensor in _text_tensors(folder).items():
+        names, converted = _gguf_names(name, config), _converted(name, tensor.float(), config).numpy()
+        tensors |= zip(names, np.split(converted, len(names), axis=len(names) - 1), strict=True)
     change(writer, tensors)
     for name, values in tensors.items():
-        is_matrix = values.ndim == 2 and not any(
-            part in name for part in ("norm", "conv1d", "ssm_a", "ssm_d")
-        )
+        is_matrix = values.ndim >= 2 and not any(part in f"{name}." for part in _NEVER_QUANTIZED)
         kind = Type[(types(name) if callable(types) else types) if is_matrix else "F32"]
         writer.add_tensor(name, _encoded(name, np.ascontiguousarray(values), kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -66,19 +72,23 @@ def write_gguf(folder, path, types="F32", *, tensors_per_part=0, change=lambda w
 def dequantized_copy(path, source, destination):
     """The GGUF file's weights as a float32 checkpoint, shaped like the `source` that it was made from."""
     destination.mkdir()
-    config = json.loads((source / "config.json").read_text())
+    config = _text_config(source)
     stored = {
         each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors
     }
     tensors = {}
-    for name, original in read_tensors(source).items():
-        tensor = torch.tensor(stored[_gguf_name(name, config)]).reshape(original.shape)
+    for name, original in _text_tensors(source).items():
+        parts = [torch.tensor(stored[each]) for each in _gguf_names(name, config)]
+        tensor = torch.cat(parts, dim=len(parts) - 1).reshape(original.shape)
+        if _is_qwen(config):
+            tensor = _alternated(name, tensor, config, undo=True) - _is_offset_norm(name)
         if name.endswith("A_log"):
             tensor = (-tensor).log()
         elif (order := _rope_order(name, tensor, config)) is not None:
             tensor = tensor[order.argsort()]
         tensors[name] = tensor
     write_tensors(destination, tensors)
+    config = json.loads((source / "config.json").read_text())
     for field, value in config.items():
         if "multiplier" in field:
             config[field] = [1.0] * len(value) if isinstance(value, list) else 1.0
@@ -87,7 +97,50 @@ def dequantized_copy(path, source, destination):
     return destination
 
 
+def _text_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("text_config", {}) | config
+
+
+def _text_tensors(folder):
+    return {
+        name: each
+        for name, each in read_tensors(folder).items()
+        if not name.startswith(("mtp.", "model.visual."))
+    }
+
+
+def _is_qwen(config):
+    return config["model_type"].startswith("qwen")
+
+
+def _is_offset_norm(name):
+    return float(name.endswith("norm.weight") and "linear_attn" not in name)
+
+
+def _alternated(name, tensor, config, undo=False):
+    """The converter lists the first value head of every key head, then the second of each, and so on."""
+    if "linear_attn" not in name or ".norm." in name:
+        return tensor
+    heads, axis = config["linear_num_value_heads"], int("out_proj" in name)
+    size = 1 if tensor.shape[axis] == heads else config["linear_value_head_dim"]
+    before = tensor.shape[axis] - heads * size
+    order = (
+        torch.arange(heads * size).view(config["linear_num_key_heads"], -1, size).transpose(0, 1).flatten()
+    )
+    order = torch.cat((torch.arange(before), before + order))
+    return tensor.index_select(axis, order.argsort() if undo else order)
+
+
+def _gguf_names(name, config):
+    """Stacked gates and ups become two tensors."""
+    if name.endswith("gate_up_proj"):
+        return [_gguf_name(name.replace("gate_up", part), config) for part in ("gate", "up")]
+    return [_gguf_name(name, config)]
+
+
 def _gguf_name(name, config):
+    name = name.replace("language_model.", "") + ".weight" * name.endswith("_proj")
     names = gguf.get_tensor_name_map(_ARCHITECTURES[config["model_type"]], config["num_hidden_layers"])
     return names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
 
@@ -109,6 +162,9 @@ def _converted(name, tensor, config):
         return tensor[order]
     if config["model_type"] == "llama":
         return tensor
+    if _is_qwen(config):
+        tensor = _alternated(name, tensor, config).squeeze() + _is_offset_norm(name)
+        return -tensor.exp() if name.endswith("A_log") else tensor
     if name.endswith(("A_log", ".D")):
         return (-tensor.exp() if name.endswith("A_log") else tensor)[:, None]
     if name.endswith("mamba.norm.weight"):
@@ -140,6 +196,8 @@ def _falcon_multipliers(config):
 def _encoded(name, values, kind):
     if kind not in _K_FIELDS:
         return gguf.quantize(values, kind)
+    if values.ndim == 3:
+        return np.stack([_encoded(f"{name}{index}", each, kind) for index, each in enumerate(values)])
     random = np.random.default_rng(zlib.crc32(name.encode()))
     size, nbytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (len(values), values.shape[1] // size, nbytes), dtype=np.uint8)
@@ -162,13 +220,31 @@ def _add_sizes(writer, config):
     writer.add_key_length(_head_size(config))
     writer.add_value_length(_head_size(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    if _is_qwen(config):
+        _add_qwen_sizes(writer, config)
     if config["model_type"] == "falcon_h1":
         writer.add_ssm_conv_kernel(config["mamba_d_conv"])
         writer.add_ssm_inner_size(config["mamba_d_ssm"])
         writer.add_ssm_state_size(config["mamba_d_state"])
         writer.add_ssm_group_count(config["mamba_n_groups"])
         writer.add_ssm_time_step_rank(config["mamba_n_heads"])
+
+
+def _add_qwen_sizes(writer, config):
+    writer.add_rope_dimension_count(config["head_dim"] // 4)
+    writer.add_rope_dimension_sections([*config["rope_parameters"]["mrope_section"], 0])
+    writer.add_full_attention_interval(config["full_attention_interval"])
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+    writer.add_ssm_state_size(config["linear_key_head_dim"])
+    writer.add_ssm_group_count(config["linear_num_key_heads"])
+    writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
+    if "num_experts" in config:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
 
 
 def _add_tokenizer(writer, folder, config):
@@ -181,7 +257,7 @@ def _add_tokenizer(writer, folder, config):
         entries[added["id"]] = added["content"], kind
     padded = [entries.get(i, (f"[PAD{i}]", gguf.TokenType.UNUSED)) for i in range(config["vocab_size"])]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm" if config["model_type"] == "llama" else "falcon-h1")
+    writer.add_tokenizer_pre(_SPLITTINGS.get(config["model_type"], "qwen35"))
     writer.add_token_list([token for token, _ in padded])
     writer.add_token_types([int(kind) for _, kind in padded])
     writer.add_token_merges(

@@ -229,7 +229,12 @@ def qwen(tensors, config):
         else:
             _gated_attention(tensors, config, f"{layer}.self_attn")
         if "num_experts" in config:
-            _qwen_experts(tensors, config, f"{layer}.mlp", stacked=not (is_next or tensors.method))
+            _qwen_experts(
+                tensors,
+                config,
+                f"{layer}.mlp",
+                config.get("stacked_experts", not (is_next or tensors.method)),
+            )
         else:
             _mlp(tensors, config, f"{layer}.mlp", config["intermediate_size"], gate_gain=1.0)
 

@@ -10,14 +10,23 @@ from moray_worker.checkpoint.dummy import DummySource
 from moray_worker.checkpoint.encodings import encoding_of
 from moray_worker.checkpoint.reader import Reader, held_bytes
 from moray_worker.describe.gguf.header import TENSOR_TYPES
-from moray_worker.describe.quantization import Fp8Tiles
+from moray_worker.describe.quantization import Fp8Tiles, IntegerGroups
 from moray_worker.describe.spec import Linear
 from tests.support.ranks import CPU
 
 GGUF_TYPES = [name for name, kind in TENSOR_TYPES.items() if kind.block_values > 1]
+INTEGERS = [
+    IntegerGroups("gptq", 4, 128, True),
+    IntegerGroups("gptq", 8, None, True),
+    IntegerGroups("awq", 4, 32, False),
+]
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", Fp8Tiles(), Fp8Tiles(128, 128), *GGUF_TYPES], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    ["mxfp4", "nvfp4", "nvfp4_packed", Fp8Tiles(), Fp8Tiles(128, 128), *INTEGERS, *GGUF_TYPES],
+    ids=str,
+)
 def test_a_padded_matrix_takes_the_planned_bytes(scheme):
     cut = Cut(Linear("weight"), encoding_of(scheme), (100, 256), range(100), range(32, 192))
     weights = Reader(DummySource(), ReferenceOperations(KernelOptions(), CPU)).weights(cut)

@@ -68,7 +68,8 @@ def test_kv_scales_bring_large_keys_and_values_into_an_fp8_cache(tmp_path, produ
 @pytest.mark.parametrize(
     ("fields", "word"),
     [
-        ({"type": "int"}, "type"),
+        ({"type": "int"}, "format"),
+        ({"actorder": "group"}, "actorder"),
         ({"num_bits": 4}, "num_bits"),
         ({"symmetric": False}, "symmetric"),
         ({"strategy": "tensor_group"}, "tensor_group"),

@@ -43,9 +43,29 @@ def test_matches_transformers_on_the_dequantised_weights(tmp_path, name, types):
     assert_close(path, expected, (1, 2, 4) if callable(types) else (1, 2))
 
 
+def with_a_drafting_layer(writer, tensors):
+    writer.add_block_count(4)
+    writer.add_nextn_predict_layers(1)
+    tensors["blk.3.attn_norm.weight"] = tensors["blk.3.nextn.enorm.weight"] = np.ones(256, np.float32)
+
+
+def wide_shared_expert(name):
+    return "Q8_0" if "shexp" in name else q4_k_m(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "types"), [("qwen", every_type), ("qwen-moe", q4_k_m), ("qwen-moe", wide_shared_expert)]
+)
+def test_qwen_matches_transformers_on_the_dequantised_weights(tmp_path, name, types):
+    source = write_source(tmp_path / "source", name)
+    path = write_gguf(source, tmp_path / "model.gguf", types, change=with_a_drafting_layer)
+    assert_close(path, Oracle(dequantized_copy(path, source, tmp_path / "plain")).logprobs(TOKENS), (1, 2, 4))
+
+
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
+        ("qwen-moe", {}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
         ("falcon-h1", {"mamba_n_groups": 2}),
         ("falcon-h1", {"mamba_rms_norm": False}),

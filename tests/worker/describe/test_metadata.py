@@ -62,7 +62,7 @@ def test_files_with_a_byte_order_mark_and_crlf_read_the_same(tmp_path):
         ("llama", {"hidden_act": "gelu"}, "hidden_act .*gelu"),
         ("llama", {"num_key_value_heads": 4}, "num_key_value_heads must divide"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant_method .*awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quant_method .*hqq"),
         ("gpt-oss", {"layer_types": ["full_attention"]}, "num_hidden_layers must be 1"),
         ("gpt-oss", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("nemotron-h", {"hybrid_override_pattern": "MEM*EX"}, 'hybrid_override_pattern .*"X"'),

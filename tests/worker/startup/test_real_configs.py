@@ -45,6 +45,20 @@ def test_tensor_counts_and_byte_totals(name, tensors, total):
     assert (len(sizes), sum(sizes.values())) == (tensors, total)
 
 
+def test_lightning_and_super_have_the_recorded_sizes():
+    """The records count the drafting layer, and scales that Moray does not read."""
+    lightning = stored_bytes(*plan("nemotron-3.5-lightning-30b-a3b-nvfp4"))
+    lightning = {name: size for name, size in lightning.items() if "input_scale" not in name}
+    hidden, scales = 2688, 46 + 12  # For FP8 activations, and for keys and values.
+    drafting = 2 * hidden * (2 * hidden + 2 * 4096 + 2 * 256 + 2 * (128 * 1856 + 3712) + 128 + 5) + 4 * 128
+    assert (len(lightning) + scales + 270, sum(lightning.values()) + 4 * scales + drafting) == (
+        18_487,
+        21_559_589_596,
+    )
+    total = sum(stored_bytes(*plan("nemotron-3-super-120b-a12b-nvfp4")).values())
+    assert total == pytest.approx(80.3e9 - 5.9e9, rel=3e-3)
+
+
 @pytest.mark.parametrize("name", SERVED)
 def test_ranks_together_read_and_hold_little_more_than_the_files(name):
     total = sum(stored_bytes(*plan(name)).values())
@@ -63,6 +77,8 @@ def test_ranks_together_read_and_hold_little_more_than_the_files(name):
         (NEMOTRON, 6_144, 48.2 + 0.85),
         ("falcon-h1-7b-instruct", 45_056, 139.35),
         ("granite-4.0-h-tiny", 8_192, 56.6 + 0.72),
+        ("qwen3.8-27b", 65_536, 144 * 1.048576 + 2.95),
+        ("qwen3.6-35b-a3b-nvfp4", 20_480, 60 * 1.048576 + 1.47),
     ],
 )
 def test_cache_bytes(name, kv_bytes, slot_megabytes):

@@ -127,6 +127,9 @@ class Cut:
             )
         return weights
 
+    def row_groups(self, size: int) -> range:
+        return range(self.rows.start // size, -(-self.rows.stop // size))
+
     def column_groups(self, size: int) -> range:
         """The groups of `size` columns that this cut touches."""
         return range(self.columns.start // size, -(-self.columns.stop // size))
@@ -134,8 +137,12 @@ class Cut:
     def read(
         self, suffix: str, shape: tuple[int, ...], dtype: torch.dtype, index: tuple[range, ...], dummy: Dummy
     ) -> Read:
-        """Of the tensor whose name is the weight's with `suffix`. `shape` and `index` are one expert's."""
-        return self._read(self.linear.weight + suffix, shape, dtype, index, dummy)
+        """Of the tensor whose name is the weight's with `suffix`, or the module's if that starts with a dot.
+
+        `shape` and `index` are one expert's.
+        """
+        stem = self.linear.weight.removesuffix(".weight") if suffix.startswith(".") else self.linear.weight
+        return self._read(stem + suffix, shape, dtype, index, dummy)
 
     def _read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, index: tuple[range, ...], dummy: Dummy

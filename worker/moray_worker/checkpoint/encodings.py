@@ -10,8 +10,9 @@ from torch import Tensor
 from moray_kernels import WeightFormat, Weights
 from moray_worker.checkpoint.cuts import Cut, Encoding, Storage
 from moray_worker.checkpoint.gguf_blocks import GgufBlocks
+from moray_worker.checkpoint.packed_integers import PackedIntegers
 from moray_worker.checkpoint.source import Normal, Read
-from moray_worker.describe.quantization import Fp8Tiles, Scheme
+from moray_worker.describe.quantization import Fp8Tiles, IntegerGroups, Scheme
 
 _ANY_CODES = range(256)
 _RANDOM_CODE_RMS = 2.93
@@ -22,9 +23,13 @@ _FP8_DUMMY_STD = 32.0
 def encoding_of(scheme: Scheme | None) -> Encoding:
     if isinstance(scheme, Fp8Tiles):
         return Fp8(scheme)
+    if isinstance(scheme, IntegerGroups):
+        return PackedIntegers(scheme)
     if scheme is None:
         return Dense()
-    return Mxfp4() if scheme == "mxfp4" else Nvfp4() if scheme == "nvfp4" else GgufBlocks(scheme)
+    return {"mxfp4": Mxfp4(), "nvfp4": Nvfp4(), "nvfp4_packed": Nvfp4(packed=True)}.get(
+        scheme, GgufBlocks(scheme)
+    )
 
 
 @dataclass(frozen=True)
@@ -64,24 +69,28 @@ class Mxfp4(Encoding):
 
 @dataclass(frozen=True)
 class Nvfp4(Encoding):
+    packed: bool = False
+    """As compressed-tensors writes it: under other names, and with a global scale that divides."""
     storage = Storage(WeightFormat.NVFP4, 16)
 
     def reads(self, cut: Cut) -> dict[str, Read]:
-        global_scale = Normal(cut.dummy_std / _RANDOM_CODE_RMS / 1.5, 0)
+        codes, global_scale = ("_packed", "_global_scale") if self.packed else ("", "_scale_2")
+        dummy = Normal((cut.dummy_std / _RANDOM_CODE_RMS / 1.5) ** (-1 if self.packed else 1), 0)
         return {
-            "codes": _grouped(cut, "", 2, torch.uint8, _ANY_CODES),
+            "codes": _grouped(cut, codes, 2, torch.uint8, _ANY_CODES),
             "scales": _grouped(cut, "_scale", 16, torch.float8_e4m3fn, _E4M3_ONE_TO_TWO),
-            "global_scale": cut.read("_scale_2", (), torch.float32, (), global_scale),
+            "global_scale": cut.read(global_scale, (), torch.float32, (), dummy),
         }
 
     def weights(self, cut: Cut, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
-        row_scales = _multipliers(cut, tensors["codes"]) * tensors["global_scale"][..., None]
+        global_scale = tensors["global_scale"].float()[..., None]
+        row_scales = _multipliers(cut, tensors["codes"]) * (1 / global_scale if self.packed else global_scale)
         return Weights(WeightFormat.NVFP4, tensors["codes"], tensors["scales"].view(torch.uint8), row_scales)
 
 
 @dataclass(frozen=True)
 class Fp8(Encoding):
-    """E4M3 numbers, times `weight_scale`, which has one number for each tile."""
+    """E4M3 numbers, times a scale for each tile. Even `weight_scale_inv` multiplies."""
 
     tiles: Fp8Tiles
 
@@ -96,7 +105,7 @@ class Fp8(Encoding):
         index = cut.rows, cut.columns
         return {
             "codes": cut.read("", cut.shape, torch.float8_e4m3fn, index, Normal(0, _FP8_DUMMY_STD)),
-            "scales": cut.read("_scale", shape, torch.float32, (), scale),
+            "scales": cut.read(self.tiles.scale_suffix, shape, torch.float32, (), scale),
         }
 
     def weights(self, cut: Cut, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:

@@ -15,9 +15,16 @@ from moray_worker.describe.spec import Spellings
 
 IGNORED_SUFFIXES = (
     ".input_scale",  # For quantised activations; Moray's are wider.
-    ".rotary_emb.inv_freq",  # Worked out from the config.
+    ".input_global_scale",
+    ".weight_shape",  # These follow from the config.
+    ".g_idx",
+    ".rotary_emb.inv_freq",
 )
-_STORED_TYPES: dict[torch.dtype, tuple[str, ...]] = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
+_STORED_TYPES: dict[torch.dtype, tuple[str, ...]] = {
+    torch.uint8: ("U8",),
+    torch.int32: ("I32",),
+    torch.float8_e4m3fn: ("F8_E4M3",),
+}
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(.*)")
 _PLAIN_FLOATS = ("BF16", "F16", "F32")
 # Pages that were read count as this process's memory until their file is unmapped.
@@ -72,6 +79,9 @@ class SafetensorsSource(Source):
 
     def has(self, name: str) -> bool:
         return name in self._entries
+
+    def is_plain(self, name: str) -> bool:
+        return name in self._entries and self._entries[name].stored_type in _PLAIN_FLOATS
 
     def check(self, reads: Iterable[Read]) -> None:
         wanted = {name: read for read in reads for name in read.names}

@@ -68,6 +68,10 @@ class Source(ABC):
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
+    def is_plain(self, name: str) -> bool:
+        """Whether the tensor is stored as plain floats, whatever the config says."""
+        return False
+
     @abstractmethod
     def check(self, reads: Iterable[Read]) -> None:
         """Refuse, before anything is read, a tensor that is missing, misshapen, or in none of `reads`."""

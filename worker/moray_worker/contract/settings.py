@@ -9,7 +9,21 @@ MAX_TOP_LOGPROBS = 20
 PAGE_TOKENS = 16
 
 WeightFormatFlag = Literal[
-    "mxfp4", "modelopt", "modelopt_fp4", "fp8", "compressed-tensors", "gguf", "q4_0", "q4_k", "q8_0"
+    "mxfp4",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "fp8",
+    "compressed-tensors",
+    "gptq",
+    "gptq_marlin",
+    "awq",
+    "awq_marlin",
+    "moe_wna16",
+    "gguf",
+    "q4_0",
+    "q4_k",
+    "q8_0",
 ]
 
 
@@ -38,7 +52,7 @@ class EngineSettings(BaseModel):
     quantization: WeightFormatFlag | None = Field(
         default=None,
         description="The weight format to expect. It is read from the checkpoint; a mismatch is refused. "
-        "Dummy weights of a plain model are made in `fp8`, `q4_0`, `q4_k` or `q8_0` if asked.",
+        "Dummy weights of a plain model are made in `fp8`, `gptq`, `q4_0`, `q4_k` or `q8_0` if asked.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="`auto` uses GPUs if there are any."

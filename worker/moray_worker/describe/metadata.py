@@ -12,9 +12,10 @@ from moray_worker.describe.families.registry import describe
 from moray_worker.describe.gguf.files import Gguf, read_gguf
 from moray_worker.describe.gguf.hub import open_hub_gguf
 from moray_worker.describe.gguf.tokenizer import tokenizer_definition
-from moray_worker.describe.gguf.translation import config_of, generation_config_of
+from moray_worker.describe.gguf.translation import config_of, generation_config_of, text_model_of
 from moray_worker.describe.mapping import map_safetensors
-from moray_worker.describe.quantization import Quantization, gguf_quantization, read_quantization
+from moray_worker.describe.quantization import Quantization, gguf_quantization
+from moray_worker.describe.quantizers import read_quantization
 from moray_worker.describe.spec import ModelSpec
 
 _INDEX_FILE = "model.safetensors.index.json"
@@ -146,7 +147,7 @@ def _read_folder(folder: Path) -> Checkpoint:
     if config.get("model_type").startswith(_CHATML_FAMILIES):
         added = optional("tokenizer.json").get("added_tokens", [])
         more_stop_ids = [token["id"] for token in added if token["content"] == _END_OF_TURN]
-    quantization = read_quantization(config, optional("hf_quant_config.json"))
+    quantization = read_quantization(config, optional("hf_quant_config.json"), spec.spellings)
     generation = optional("generation_config.json")
     return _assemble(str(folder), config, spec, generation, quantization, more_stop_ids)
 
@@ -159,6 +160,7 @@ def _text_model(config: Config) -> dict[str, Any]:
 
 
 def _from_gguf(gguf: Gguf, location: str) -> Checkpoint:
+    gguf = text_model_of(gguf)
     config, generation = config_of(gguf), generation_config_of(gguf)
     checkpoint = _assemble(location, config, describe(config), generation, gguf_quantization(gguf), [])
     return replace(checkpoint, gguf=gguf)

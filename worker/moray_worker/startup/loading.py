@@ -28,8 +28,11 @@ from moray_worker.layers.vocabulary import Vocabulary
 _log = structlog.get_logger(__name__)
 
 
-def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
-    """What each of `size` ranks holds, from the config alone."""
+def plan_ranks(checkpoint: Checkpoint, size: int, source: Source | None = None) -> list[ModelShard]:
+    """What each of `size` ranks holds, from the config alone if there is no `source`.
+
+    Quantisers leave some matrices plain without saying so, which only the files show.
+    """
 
     @cache
     def encoding(linear: Linear, experts: int | None) -> Encoding:
@@ -37,7 +40,10 @@ def plan_ranks(checkpoint: Checkpoint, size: int) -> list[ModelShard]:
             return Dense()
         names = tensor_names(linear.weight, experts)
         stacked = experts is not None and isinstance(names, str)
-        modules = [name.removesuffix(".weight") for name in ([names] if isinstance(names, str) else names)]
+        names = (names,) if isinstance(names, str) else names
+        if source and all(map(source.is_plain, names)):
+            return Dense()
+        modules = [name.removesuffix(".weight") for name in names]
         schemes = {checkpoint.quantization.scheme_of(module, stacked=stacked) for module in modules}
         if len(schemes) > 1:
             raise StartupError(f"every expert's {linear.weight} must be quantised alike")
@@ -54,16 +60,16 @@ def open_weights(
     if dummy:
         source = DummySource()
     elif checkpoint.gguf:
-        source = GgufSource(checkpoint.gguf, checkpoint.config)
+        source = GgufSource(checkpoint.gguf, checkpoint.config, checkpoint.spec.norm_offset)
     else:
         source = SafetensorsSource(weight_files(checkpoint.folder), checkpoint.spec.spellings)
     if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
         # A head that is stored all the same may have been trained apart from the embedding.
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
-    shards, kv_scales = plan_ranks(checkpoint, size), kv_scale_reads(checkpoint.spec, source)
+    shards, kv_scales = plan_ranks(checkpoint, size, source), kv_scale_reads(checkpoint.spec, source)
     source.check([*shards[0].reads(), *kv_scales])  # Rank 0 reads some of every tensor.
     if kv_scales and options.fp8_kv_cache:
-        shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size)
+        shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size, source)
     return source, shards
 
 

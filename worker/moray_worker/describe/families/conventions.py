@@ -20,7 +20,7 @@ from moray_worker.describe.spec import (
     YarnScaling,
 )
 
-_MAX_LAYERS = 4096
+MAX_LAYERS = 4096
 _MAX_EXPERTS = 4096
 _MAX_TOKENS = 2**21
 
@@ -48,12 +48,12 @@ def model(
 
 
 def layer_count(config: Config) -> int:
-    return config.count("num_hidden_layers", maximum=_MAX_LAYERS)
+    return config.count("num_hidden_layers", maximum=MAX_LAYERS)
 
 
 def layer_kinds(config: Config, field: str, known: Iterable[str]) -> list[str]:
     kinds = config.choices(field, tuple(known))
-    if config.count("num_hidden_layers", len(kinds), maximum=_MAX_LAYERS) != len(kinds):
+    if config.count("num_hidden_layers", len(kinds), maximum=MAX_LAYERS) != len(kinds):
         raise config.refusal("num_hidden_layers", f"must be {len(kinds)}, the length of {field}")
     return kinds
 

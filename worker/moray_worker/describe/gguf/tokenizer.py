@@ -17,6 +17,10 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 _LLAMA3 = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+_QWEN35 = (
+    rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 _CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
@@ -36,6 +40,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting((_LLAMA3,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
     "gpt-2": _Splitting((_GPT2,)),
+    "qwen35": _Splitting((_QWEN35,)),
     "tekken": _Splitting((_TEKKEN,), True, True),
 }
 
