@@ -42,6 +42,10 @@ class UnknownModel(InvalidRequest):
     """The call names a model that is not served here."""
 
 
+class UnknownResponse(InvalidRequest):
+    """The call names a response that is not stored."""
+
+
 class Overloaded(RequestError):
     """Too many requests are open."""
 

@@ -80,7 +80,9 @@ async def _listen(
 
     if settings.grpc:
         return await grpc_on(settings.port), ""
-    http = serve_http(coordinator, settings.host, settings.port, access, settings.root_path)
+    http = serve_http(
+        coordinator, settings.host, settings.port, access, settings.root_path, settings.response_store_mib
+    )
     url = await stack.enter_async_context(http)
     try:
         return await grpc_on(settings.grpc_port), url

@@ -39,6 +39,7 @@ JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_object)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 
 MAX_REPLICAS = 256
+RESPONSE_STORE_MIB = 256
 
 
 class ServerSettings(BaseSettings, EngineSettings):
@@ -101,6 +102,9 @@ class ServerSettings(BaseSettings, EngineSettings):
     default_chat_template_kwargs: JsonObject = Field(
         default={},
         description='Default template variables, such as `{"enable_thinking": false}`.',
+    )
+    response_store_mib: int = Field(
+        default=RESPONSE_STORE_MIB, ge=0, description="Memory for stored responses, in MiB. 0 stores none."
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that have none.")
     data_parallel_size: int = Field(

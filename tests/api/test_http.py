@@ -139,8 +139,9 @@ def nested(depth):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content",
         ),
-        ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}, {"type": "custom"}]}, "tools[1].name"),
+        ("/v1/responses", {"input": [{"type": "web_search_call"}]}, "input[0].type"),
         ("/v1/responses", {"max_output_tokens": 0}, "max_output_tokens"),
         ("/detokenize", {"tokens": [323]}, "tokens"),
     ],
@@ -216,8 +217,14 @@ def test_no_value_of_any_field_is_a_server_error(server):
             "reasoning": {"effort": "low"},
             "text": {"format": {"type": "text"}},
             "include": [],
-            "tools": [{"type": "function", "name": "f"}],
-            "tool_choice": "auto",
+            "tools": [
+                {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f", "format": {}}]}
+            ],
+            "tool_choice": {
+                "type": "allowed_tools",
+                "mode": "auto",
+                "tools": [{"type": "namespace", "name": "n"}],
+            },
         },
         "/v1/messages": {
             "system": "a",

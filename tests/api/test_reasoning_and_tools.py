@@ -1,5 +1,3 @@
-import json
-
 import openai
 import pytest
 
@@ -93,39 +91,3 @@ def test_the_last_message_can_be_continued(thinker):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is a "}]
     assert chat(thinker, messages, continue_final_message=True).text == "fish"
     assert thinker.last_prompt().endswith("<|im_start|>assistant\nIt is a ")
-
-
-def _without_ids(response):
-    return [item.model_dump(exclude={"id", "call_id"}, exclude_none=True) for item in response.output]
-
-
-def test_responses_carry_a_call_and_its_result(harmony):
-    harmony.will_say(f"{THOUGHT}<|channel|>commentary to=functions.weather{ARGUMENTS}")
-    tools = [{"type": "function", **WEATHER["function"]}]
-    options = {"model": "tiny", "tools": tools, "reasoning": {"effort": "high"}, "max_output_tokens": 131072}
-    question = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
-    first = harmony.sdk.responses.create(input=question, instructions="Be brief.", **options)
-    thought, call = first.output
-    assert (thought.content[0].text, call.name, json.loads(call.arguments)) == ("Hm é.", *OSLO)
-    assert all(text in harmony.last_prompt() for text in ("Reasoning: high", "# Instructions\n\nBe brief."))
-    assert first.usage.output_tokens_details.reasoning_tokens == len(harmony.client.tokenize("Hm é."))
-    *events, last = harmony.sdk.responses.create(input=question, stream=True, **options)
-    assert _without_ids(last.response) == _without_ids(first)
-    assert "".join(each.delta for each in events if each.type.endswith("arguments.delta")) == call.arguments
-
-    harmony.will_say(f"{THOUGHT}<|channel|>final<|message|>Rain.<|return|>")
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": "rain"}
-    with harmony.sdk.responses.stream(input=[*question, *first.output, result], **options) as stream:
-        events = list(stream)
-        assert stream.get_final_response().output_text == "Rain."
-    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == "Rain."
-    assert [each.sequence_number for each in events] == list(range(len(events)))
-    assert f"{THOUGHT}<|channel|>commentary to=functions.weather" in harmony.last_prompt()
-    assert harmony.last_prompt().endswith("rain<|end|><|start|>assistant")
-
-
-def test_a_response_cut_off_in_its_reasoning_still_has_a_message(harmony):
-    harmony.will_say(THOUGHT)
-    response = harmony.sdk.responses.create(model="tiny", input="Hi", max_output_tokens=12)
-    assert [item.type for item in response.output] == ["reasoning", "message"]
-    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")

@@ -34,13 +34,18 @@ class NamedTool(NamedTuple):
     name: str
 
 
+class AllowedTools(NamedTuple):
+    names: Sequence[str]
+    mode: str  # "auto" or "required".
+
+
 @dataclass(frozen=True)
 class Chat:
     """Messages and tools are in the shape of OpenAI's chat completions."""
 
     messages: Sequence[dict[str, Any]]
     tools: Sequence[dict[str, Any]] = ()
-    tool_choice: str | NamedTool = "auto"
+    tool_choice: str | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -91,12 +96,13 @@ def check_chat(chat: Chat) -> Conversation:
     if chat.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
         raise InvalidRequest("continue_final_message", "needs the assistant's text as the last message")
     tools = _tools(chat.tools)
-    callable_tools = _chosen_tools(tools, chat.tool_choice)
+    callable_tools, choice = _chosen_tools(tools, chat.tool_choice)
     return Conversation(
         messages=messages,
-        tools=tools if callable_tools else [],
+        # Where a grammar keeps the model to its choice, the prompt can stay the one in the prefix cache.
+        tools=tools if choice == "required" else callable_tools,
         callable_tools=callable_tools,
-        must_call=chat.tool_choice not in ("auto", "none"),
+        must_call=choice == "required",
         parallel_calls=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
         reasoning_effort=effort,
         template_arguments=arguments,
@@ -134,8 +140,9 @@ def _message(field: str, given: Any) -> Message:
     for name in ("name", "tool_call_id"):
         if given.get(name):
             message[name] = _text(f"{field}.{name}", given[name])
-    if from_assistant and (reasoning := given.get("reasoning") or given.get("reasoning_content")):
-        message["reasoning"] = message["reasoning_content"] = _text(f"{field}.reasoning", reasoning)
+    reasoning = given.get("reasoning") or given.get("reasoning_content") or ""
+    if from_assistant and (reasoning := joined_text(f"{field}.reasoning", reasoning)):
+        message["reasoning"] = message["reasoning_content"] = reasoning
     if from_assistant and given.get("tool_calls"):
         calls = _list(f"{field}.tool_calls", given["tool_calls"], 1, MAX_CALLS)
         message["tool_calls"] = [_call(f"{field}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
@@ -207,13 +214,17 @@ def _tools(given: Any) -> list[Tool]:
     return list(tools.values())
 
 
-def _chosen_tools(tools: list[Tool], choice: Any) -> list[Tool]:
+def _chosen_tools(tools: list[Tool], choice: Any) -> tuple[list[Tool], str]:
+    """Those that may be called, and the choice among them: auto, none or required."""
     if isinstance(choice, NamedTool):
-        if named := [tool for tool in tools if tool.name == choice.name]:
-            return named
-        raise InvalidRequest("tool_choice", f"names {choice.name!r:.140}, which is not among the tools")
+        choice = AllowedTools([choice.name], "required")
+    if isinstance(choice, AllowedTools):
+        allowed = set(choice.names)
+        if unknown := allowed - {tool.name for tool in tools}:
+            raise InvalidRequest("tool_choice", f"names {min(unknown)!a:.140}, which is not among the tools")
+        tools, choice = [tool for tool in tools if tool.name in allowed], choice.mode
     if choice not in ("auto", "none", "required"):
-        raise InvalidRequest("tool_choice", "must be auto, none, required or one function")
+        raise InvalidRequest("tool_choice", "must be auto, none, required, one function or allowed_tools")
     if choice == "required" and not tools:
         raise InvalidRequest("tool_choice", "is required, but there are no tools")
-    return [] if choice == "none" else tools
+    return [] if choice == "none" else tools, choice

@@ -12,10 +12,18 @@ from moray_coordinator.errors import (
     RequestError,
     Unavailable,
     UnknownModel,
+    UnknownResponse,
 )
 from moray_coordinator.frontends.http.writing import json_response
 
-STATUSES = {InvalidRequest: 400, UnknownModel: 404, Overloaded: 429, GenerationFailed: 500, Unavailable: 503}
+STATUSES = {
+    InvalidRequest: 400,
+    UnknownModel: 404,
+    UnknownResponse: 404,
+    Overloaded: 429,
+    GenerationFailed: 500,
+    Unavailable: 503,
+}
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 413: "request_too_large", 503: "overloaded_error"}

@@ -19,7 +19,10 @@ from moray_coordinator.frontends.http.body import COORDINATOR, MAX_BODY_BYTES
 from moray_coordinator.frontends.http.errors import STATUSES, error_response
 from moray_coordinator.frontends.http.guard import make_guard
 from moray_coordinator.frontends.http.openapi import openapi_route
-from moray_coordinator.frontends.openai import chat, completions, responses, service
+from moray_coordinator.frontends.openai import chat, completions, service
+from moray_coordinator.frontends.openai.responses import routes as responses
+from moray_coordinator.frontends.openai.responses.store import ResponseStore
+from moray_coordinator.settings import RESPONSE_STORE_MIB
 from moray_worker.contract.errors import StartupError
 
 log = structlog.get_logger()
@@ -33,7 +36,12 @@ _KEEPALIVE_SECONDS = 3660
 
 @asynccontextmanager
 async def serve_http(
-    coordinator: Coordinator, host: str, port: int, access: Access = OPEN, root_path: str = ""
+    coordinator: Coordinator,
+    host: str,
+    port: int,
+    access: Access = OPEN,
+    root_path: str = "",
+    response_store_mib: int = RESPONSE_STORE_MIB,
 ) -> AsyncIterator[str]:
     """Yields the base URL."""
     _raise_open_file_limit()
@@ -42,6 +50,7 @@ async def serve_http(
         client_max_size=MAX_BODY_BYTES, middlewares=[make_guard(access, root_path), _errors_as_json]
     )
     app[COORDINATOR] = coordinator
+    app[responses.STORE] = ResponseStore(response_store_mib * 2**20)
     routes = [
         route for module in (completions, chat, responses, messages, service) for route in module.routes
     ]

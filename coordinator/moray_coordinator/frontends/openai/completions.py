@@ -13,6 +13,7 @@ from moray_coordinator.frontends.http.body import COORDINATOR, takes
 from moray_coordinator.frontends.http.writing import Encoded, pieces_of, to_json
 from moray_coordinator.frontends.openai.choices import Choices
 from moray_coordinator.frontends.openai.fields import WithChoices
+from moray_coordinator.frontends.openai.offsets import TextOffsets
 from moray_coordinator.generation.reply import Replies
 from moray_coordinator.generation.request import Chunk
 from moray_worker.contract.request import Logprobs
@@ -73,25 +74,29 @@ class _Completions(Choices):
     def __init__(self, call: web.Request, body: Completion, replies: Replies, echoed: Sequence[str]) -> None:
         super().__init__(call, body, replies)
         self._echoed = echoed
-        self._offsets: dict[int, int] = {}  # Of each choice that has begun.
+        self._tokenizer = call.app[COORDINATOR].model.tokenizer
+        self._offsets: dict[int, TextOffsets] = {}  # Of each choice that has begun.
         self._prompt_scores: dict[int, list[Iterator[str]]] = {}  # A copy for each sample of a prompt.
 
     def whole(self, index: int, chunk: Chunk) -> dict[str, Any]:
         prompt, sampling = self._replies.all[index].request.prompt, self._replies.sampling
         prompt_index, is_first = index // sampling.n, index not in self._offsets
-        offset = self._offsets.setdefault(index, 0)
+        if is_first:
+            self._offsets[index] = TextOffsets(self._tokenizer, sampling.skip_special_tokens)
         if self._body.only_echoes:
             chunk = replace(
                 chunk, parts=Parts(), token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
             )
         text, tokens = chunk.parts.text, chunk.token_ids
         entries: Sequence[Logprobs | None] = chunk.logprobs
-        if is_first and self._body.echo:
+        if echoes := is_first and self._body.echo:
             text, tokens = self._echoed[prompt_index] + text, [*prompt, *tokens]
             entries = [None, *chunk.prompt_logprobs, *entries]
         choice = {"index": index, "text": text, "logprobs": None} | self._ending(chunk)
         if sampling.logprobs is not None:
-            choice["logprobs"], self._offsets[index] = self._logprobs.for_completions(tokens, entries, offset)
+            offsets = self._offsets[index].of_prompt(prompt, self._echoed[prompt_index]) if echoes else []
+            offsets += self._offsets[index].of_reply(chunk.token_ids)
+            choice["logprobs"] = self._logprobs.for_completions(tokens, entries, offsets)
         if self._shows_ids:
             choice["token_ids"] = chunk.token_ids
         if self._shows_ids and is_first:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, SkipValidation
 
-from moray_coordinator.chat.conversation import Chat, NamedTool
+from moray_coordinator.chat.conversation import AllowedTools, Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.http.body import Body, Object
 from moray_coordinator.frontends.http.options import Generating
@@ -84,10 +84,9 @@ class WithChoices(Constrained):
             raise InvalidRequest("best_of", "is not supported")
 
 
-class ChatFields(Body):
+class ChatOptions(Body):
     """`check_chat` checks these for every protocol."""
 
-    messages: SkipValidation[list[dict[str, Any]]] = Field(default_factory=list)
     tools: SkipValidation[list[dict[str, Any]]] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -96,11 +95,26 @@ class ChatFields(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def chat(self) -> Chat:
+    def chat(self, **given: Any) -> Chat:
+        """`given` outweighs the body's own fields."""
         fields = {
             name: getattr(self, name) for name in Chat.__dataclass_fields__ if name in self.model_fields_set
         }
         match self.tool_choice:
             case {"function": {"name": str(name)}, **rest} if rest.get("type", "function") == "function":
                 fields["tool_choice"] = NamedTool(name)
-        return Chat(**{"messages": []} | fields)
+            case {"allowed_tools": {"mode": str(mode), "tools": list(allowed)}}:
+                fields["tool_choice"] = AllowedTools(list(map(_function_name, allowed)), mode)
+        fields.setdefault("messages", [])
+        return Chat(**fields | given)
+
+
+class ChatFields(ChatOptions):
+    messages: SkipValidation[list[dict[str, Any]]] = Field(default_factory=list)
+
+
+def _function_name(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise InvalidRequest("tool_choice", "must give each allowed function's name")

@@ -7,7 +7,6 @@ from moray_coordinator.text.tokenizer import Tokenizer
 from moray_worker.contract.request import Logprobs
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class LogprobWriter:
@@ -30,21 +29,14 @@ class LogprobWriter:
         )
 
     def for_completions(
-        self, tokens: Sequence[int], entries: Sequence[Logprobs | None], offset: int
-    ) -> tuple[dict[str, Any], int]:
-        """Also returns the text offset of the next token."""
-        offsets = []
-        for token in tokens:
-            offsets.append(offset)
-            if self._bytes:  # Every byte but a continuation byte starts a character.
-                offset += len(self._bytes[token].translate(None, _CONTINUATION_BYTES))
-        layout = {
+        self, tokens: Sequence[int], entries: Sequence[Logprobs | None], offsets: list[int]
+    ) -> dict[str, Any]:
+        return {
             "tokens": map(self.name, tokens),
             "token_logprobs": (entry and _finite(entry.logprob) for entry in entries),
             "top_logprobs": map(self._by_name, tokens, entries),
             "text_offset": offsets,
         }
-        return layout, offset
 
     def for_prompt(
         self, prompt: Sequence[int], entries: Sequence[Logprobs]

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, which is a chat in another shape, with memory."""
