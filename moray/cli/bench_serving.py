@@ -102,6 +102,8 @@ async def _measure(load: Load, row: _Row) -> Figures:
     busy = (time.process_time() - cpu) / (time.perf_counter() - start)
     if busy > _BUSY_CLIENT:
         print(f"warning: this client was {busy:.0%} busy, so row {row} may measure it", file=sys.stderr)
+    if not figures["requests"]:
+        print(f"warning: no request of row {row} began while it was timed; raise --seconds", file=sys.stderr)
     return figures | {"client_cpu": round(busy, 2)}
 
 

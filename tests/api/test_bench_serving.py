@@ -87,11 +87,18 @@ def test_it_runs_every_kind_of_row_on_moray_and_goes_on_past_one_that_is_refused
 
 @asynccontextmanager
 async def plain_server(*events):
-    """Behind a path and a key. Its lines end in CRLF, and are written three bytes at a time."""
+    """Behind a path and a key. Its lines end in CRLF, and are written three bytes at a time.
+
+    It drops the first request, as a server does that has just closed the connection.
+    """
+    requests = itertools.count()
 
     async def complete(request):
         assert request.headers["Authorization"] == "Bearer secret"
         response = web.StreamResponse()
+        if not next(requests):
+            request.transport.close()
+            return response
         await response.prepare(request)
         text = (
             "".join(f": ping\r\ndata:{json.dumps(event)}\r\n\r\n" for event in events)

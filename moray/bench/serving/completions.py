@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -29,9 +29,9 @@ async def ask(
     arrivals: dict[float, int] = {}
     ids: list[int] = []
     usage: dict[str, Any] = {}
-    sent = time.perf_counter()
     with _failures():
-        async with session.post("v1/completions", data=data) as response:
+        sent, response = await _post(session, data)
+        async with response:
             await _require_success(response)
             async for now, event in _events(response):
                 if "error" in event:
@@ -49,6 +49,13 @@ async def ask(
             "the server must honour ignore_eos and stream_options.include_usage"
         )
     return Reply(sent, arrivals, tokens, (usage.get("prompt_tokens_details") or {}).get("cached_tokens"), ids)
+
+
+async def _post(session: aiohttp.ClientSession, data: str) -> tuple[float, aiohttp.ClientResponse]:
+    """With the time of sending. llama.cpp closes a connection just after a stream, as it is used again."""
+    with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+        return time.perf_counter(), await session.post("v1/completions", data=data)
+    return time.perf_counter(), await session.post("v1/completions", data=data)
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[float, dict[str, Any]]]:
