@@ -13,7 +13,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from moray_coordinator.config_file import read_config
 from moray_coordinator.vllm_flags import FIXED_FLAGS, IDLE_FLAGS, flag_of, from_vllm, refusal_of
 from moray_worker.contract.errors import StartupError
-from moray_worker.contract.settings import EngineSettings
+from moray_worker.contract.settings import HF_OVERRIDES, EngineSettings
 
 
 def _as_list(given: Any) -> Any:
@@ -96,6 +96,7 @@ class ServerSettings(BaseSettings, EngineSettings):
         default="auto",
         description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
     )
+    hf_overrides: JsonObject = Field(default={}, description=HF_OVERRIDES)
     override_generation_config: JsonObject = Field(
         default={}, description='Sampling defaults that outweigh those, such as `{"temperature": 0.6}`.'
     )

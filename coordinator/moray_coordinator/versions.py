@@ -14,7 +14,7 @@ from moray_coordinator.replicas.version import Version
 from moray_coordinator.settings import ServerSettings
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.fingerprint import fingerprint
-from moray_worker.describe.metadata import Checkpoint, inspect_checkpoint, open_checkpoint
+from moray_worker.describe.metadata import Checkpoint, inspect_checkpoint, open_model
 
 log = structlog.get_logger()
 
@@ -29,8 +29,7 @@ def fix_version(settings: ServerSettings, checkpoint: Checkpoint) -> Version:
         return Version(checkpoint.location, fingerprint=digest, source=settings.model)
     location = settings.model  # On a cluster, each node fetches it into its own cache.
     if not settings.ray_address:
-        hub = settings.hub._replace(revision=checkpoint.commit)
-        location = open_checkpoint(settings.model, weights=has_weights, hub=hub).location
+        location = open_model(settings.model_copy(update={"revision": checkpoint.commit})).location
     return Version(location, commit=checkpoint.commit, source=settings.model)
 
 

@@ -96,7 +96,7 @@ _REMEDIES = {
     "^spec(ulative)?_": "leave it out, since there is no speculative decoding",
     "^tool_server": "run the tools in your client",
     "^hf_token": "set HF_TOKEN",
-    "^hf_(overrides|config_path)|^rope_": "edit config.json in a copy of the checkpoint",
+    "^hf_config_path|^rope_": "use --hf-overrides",
     "^(tokenizer|code)_revision": "use --revision, or give --tokenizer a folder",
     "^data_parallel_|^master_|^node_rank|^headless": "run `moray node` on each host, and pass --ray-address",
     "^kv_offloading": "use --cpu-cache-size",

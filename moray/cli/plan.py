@@ -13,7 +13,7 @@ from moray_worker.contract.settings import EngineSettings
 if TYPE_CHECKING:
     from moray_worker.startup.sizing import MemoryPlan
 
-HELP = "Say whether a model fits, and with which flags, from its config alone."
+HELP = "Say whether a model fits, and with which flags, before any weight is read."
 
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 10**9, "m": 2**20, "mib": 2**20, "mb": 10**6}
 _SIZES = (1, 2, 4, 8)
@@ -59,14 +59,16 @@ async def run(arguments: argparse.Namespace) -> None:
 def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, Any]:
     import torch
 
+    from moray_coordinator.model import load_served_model
     from moray_kernels import KernelError
-    from moray_worker.describe.metadata import open_checkpoint
+    from moray_worker.describe.metadata import open_model
     from moray_worker.startup.loading import check_ranks
     from moray_worker.startup.sizing import plan_memory
     from moray_worker.startup.start import kernel_options
 
-    checkpoint = open_checkpoint(settings.model, weights=False, hub=settings.hub)
-    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
+    checkpoint = open_model(settings, weights=False)
+    if checkpoint.gguf or settings.tokenizer or (checkpoint.folder / "tokenizer.json").exists():
+        load_served_model(settings.model, checkpoint, settings)  # For its refusals.
     hardware, card_bytes, most_ranks = _hardware(settings, card_bytes)
     try:
         options = kernel_options(settings, checkpoint, torch.device("cuda" if card_bytes else "cpu"))
@@ -151,7 +153,7 @@ def _command(settings: ServerSettings, flags: dict[str, int]) -> str:
         if isinstance(value, bool):
             words.append(flag_of(name if value else f"no_{name}"))
         else:
-            words += [flag_of(name), str(value)]
+            words += [flag_of(name), json.dumps(value) if isinstance(value, dict) else str(value)]
     return shlex.join(words)
 
 

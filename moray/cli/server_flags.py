@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # A setting goes in the first group whose pattern is found in its name.
 _GROUPS = {
-    "model": "^model$|^revision|^download|^load_|^quantization|^dtype|^served|^tokenizer|generation|^seed",
+    "model": "^model$|^revision|^hf_|^download|^load_|^quant|^dtype|^served|^tokenizer|generation|^seed",
     "chat": "template|parser|reasoning|tool",
     "network": "^host|port$|^grpc|^published|^root_path",
     "access": "_key$|^allowed_|credentials|^ssl_",

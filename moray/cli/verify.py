@@ -48,7 +48,7 @@ def verify(
 ) -> str | None:
     """Shows the report as it grows, and returns the first fault, if there is one."""
     from moray_kernels import create_operations
-    from moray_worker.describe.metadata import open_checkpoint
+    from moray_worker.describe.metadata import open_model
     from moray_worker.startup.start import choose_device, kernel_options
     from moray_worker.verification.comparison import Comparison
     from moray_worker.verification.text import token_ids
@@ -56,8 +56,7 @@ def verify(
 
     dummy = settings.load_format == "dummy"
     device = operations.device if operations else choose_device(settings)  # Before any download.
-    checkpoint = open_checkpoint(settings.model, weights=not dummy, hub=settings.hub)
-    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
+    checkpoint = open_model(settings)
     if operations is None:
         operations = create_operations(kernel_options(settings, checkpoint, device), device)
     tokens, is_text = token_ids(checkpoint)

@@ -99,7 +99,7 @@ def test_choices_of_vllms_kernels_and_loaders_get_a_line_each():
 
 def test_all_that_is_not_supported_is_named_at_once_with_what_to_do(tmp_path, capsys):
     (path := tmp_path / "vllm.yaml").write_text("speculative-config: '{}'")
-    line = f"--enable-lora --hf-token hunter2 --enable-sleep-mode -pp 2 --quantization awq --config {path}"
+    line = f"--enable-lora --hf-token hunter2 --enable-sleep-mode -pp 2 --quantization hqq --config {path}"
     with pytest.raises(SystemExit):
         settings_for("serve", "m", *line.split())
     [error] = capsys.readouterr().err.splitlines()

@@ -77,7 +77,9 @@ def test_what_cannot_fit_or_be_divided_says_why():
     )
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "granite", "gguf"])
+@pytest.mark.parametrize(
+    "name", ["gpt-oss", "nemotron-h", "granite", "qwen-moe-nvfp4", "nemotron-latent", "gguf"]
+)
 def test_the_plan_is_what_a_server_then_holds(tmp_path, monkeypatch, name):
     monkeypatch.setattr(memory, "_available_host_bytes", lambda: GIB)
     if name == "gguf":
@@ -133,6 +135,19 @@ def test_weight_files_that_are_here_are_checked(tmp_path):
     write_tensors(model, read_tensors(model) | {"surprise": torch.ones(1)})
     assert "unknown tensor surprise" in report_of(model, 80 * GIB)["plans"][0]["refusal"]
     assert report_of(model, 80 * GIB, load_format="dummy")["command"]
+
+
+def test_a_template_that_a_start_would_refuse_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="chat-template"):
+        report_of(write_checkpoint(tmp_path, "llama"), 80 * GIB, chat_template="absent.jinja")
+
+
+def test_overrides_extend_the_context_and_stay_in_the_advice(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    overrides = json.dumps({"rope_parameters": yarn})
+    report = report_of(write_checkpoint(tmp_path, "llama"), 80 * GIB, hf_overrides=overrides)
+    settings = settings_from(build_parser().parse_args(shlex.split(report["command"])[1:]))
+    assert (settings.max_model_len, settings.for_engine().hf_overrides) == (16384, {"rope_parameters": yarn})
 
 
 def test_memory_sizes():

@@ -155,7 +155,9 @@ def joined_text(field: str, content: Any, *other_types: str) -> str:
         return _text(field, content)
     for part in content:
         if not isinstance(part, dict) or part.get("type") not in (*_TEXT_PARTS, *other_types):
-            raise InvalidRequest(field, "may hold only parts of type text")
+            raise InvalidRequest(
+                field, "may hold only parts of type text: Moray reads no images, audio or video"
+            )
     return "\n".join(_text(field, part.get("text")) for part in content)
 
 

@@ -91,6 +91,19 @@ def test_what_is_not_understood_is_named(tmp_path, source, change, words):
     assert_refused(write_gguf(source, tmp_path / "model.gguf", "Q4_0", change=change), *words)
 
 
+def test_huge_numbers_of_experts_are_refused_without_planning_each(tmp_path):
+    def wide_shared_expert(writer, tensors):
+        writer.add_expert_shared_feed_forward_length(2**30)
+
+    def many_layers(writer, tensors):
+        writer.add_block_count(1000)
+        writer.add_expert_count(4096)
+
+    source = write_source(tmp_path / "source", "qwen-moe", num_hidden_layers=1)
+    assert_refused(write_gguf(source, tmp_path / "a.gguf", change=wide_shared_expert), "shexp")
+    assert_refused(write_gguf(source, tmp_path / "b.gguf", change=many_layers), "experts in all")
+
+
 def test_a_split_file_needs_all_its_parts_under_their_names(tmp_path, source):
     first = write_gguf(source, tmp_path / "model.gguf", tensors_per_part=8)
     (tmp_path / "model-00002-of-00003.gguf").unlink()

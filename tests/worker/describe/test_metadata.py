@@ -35,8 +35,9 @@ def test_real_stop_ids_and_quantisation():
     assert nemotron.quantization.scheme_of("backbone.layers.44.mixer.in_proj") == "nvfp4"
 
 
-def test_falcon_stops_at_the_end_of_a_turn_though_its_configs_do_not_say_so(tmp_path):
-    folder = write_checkpoint(tmp_path, "falcon-h1")
+@pytest.mark.parametrize("name", ["falcon-h1", "qwen"])
+def test_a_model_stops_at_the_end_of_a_turn_though_its_configs_do_not_say_so(tmp_path, name):
+    folder = write_checkpoint(tmp_path, name)
     (folder / "generation_config.json").unlink()
     assert open_checkpoint(folder).stop_token_ids == (EOS_ID, END_OF_TURN_ID)
 
@@ -96,6 +97,15 @@ def test_any_value_in_any_field_is_accepted_or_refused_in_one_line(tmp_path, nam
                 assert "\n" not in str(error)
                 refusals += 1
     assert refusals > 50
+
+
+def test_an_adapter_is_told_how_to_be_merged_and_a_merged_model_loads(tmp_path):
+    (write_checkpoint(tmp_path, "llama") / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    open_checkpoint(tmp_path)
+    for name in "model.safetensors", "config.json":
+        (tmp_path / name).unlink()
+        with pytest.raises(StartupError, match=r"is a LoRA adapter.*merge_and_unload"):
+            open_checkpoint(tmp_path)
 
 
 def test_a_missing_or_unreadable_folder_is_named(tmp_path):

@@ -6,11 +6,13 @@ import random
 import pytest
 import torch
 
+from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.startup.start import start_engine
 from tests.support.checkpoints import FAMILIES, MORE_FAMILIES, VARIANTS, write_checkpoint, write_tensors
 from tests.support.fp4 import declare_quantization, quantize_llama, quantize_nvfp4, read_tensors
 from tests.support.oracle import Oracle
-from tests.support.ranks import logprobs_on_ranks
+from tests.support.ranks import logprobs_on_ranks, sequence_logits
 
 TOKENS = random.Random(0).choices(range(323), k=68) + [0, 322]  # noqa: RUF005
 CHUNKS = [37, 1, 1, 28, 1, 1, 1]
@@ -110,6 +112,45 @@ def test_a_checkpoint_saved_again_by_transformers(tmp_path, name, original_forma
     oracle.model.save_pretrained(tmp_path / "saved", save_original_format=original_format)
     actual = logprobs_on_ranks(tmp_path / "saved", 1, TOKENS)
     torch.testing.assert_close(actual, oracle.logprobs(TOKENS), atol=1e-4, rtol=0)
+
+
+def test_nemotron_h_4bs_spelling_of_the_head_size(tmp_path):
+    folder = write_checkpoint(tmp_path, "nemotron-h-bf16", hybrid_override_pattern="*")
+    expected = Oracle(folder).logprobs(TOKENS)
+    (folder / "config.json").write_text(
+        (folder / "config.json").read_text().replace('"head_dim', '"attention_head_dim')
+    )
+    torch.testing.assert_close(logprobs_on_ranks(folder, 1, TOKENS), expected, atol=1e-4, rtol=0)
+
+
+CARD_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+CARD_ROPE = CARD_YARN | {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "overrides", "positions"),
+    [
+        ("qwen", {"rope_parameters": CARD_ROPE}, {"text_config": {"rope_parameters": CARD_ROPE}}, 16384),
+        ("qwen", {"rope_parameters": CARD_ROPE}, {"rope_scaling": CARD_YARN}, 16384),
+        ("qwen-next", {"rope_scaling": CARD_YARN}, {"rope_parameters": CARD_YARN}, 16384),
+        (
+            "qwen",
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+            {"rope_theta": 50.0},
+            4096,
+        ),
+    ],
+)
+def test_overrides_give_the_model_that_was_saved_so(tmp_path, name, saved, overrides, positions):
+    expected = Oracle(write_checkpoint(tmp_path / "saved", name, **saved)).logprobs(TOKENS)
+    folder = write_checkpoint(tmp_path / "published", name)
+    engine = start_engine(
+        EngineSettings(model=str(folder), device="cpu", max_num_seqs=1, hf_overrides=overrides)
+    )
+    assert engine.runner.limits.max_model_len == positions
+    torch.testing.assert_close(
+        sequence_logits(engine.runner.model, TOKENS).log_softmax(-1), expected, atol=1e-4, rtol=0
+    )
 
 
 def test_rope_base_is_read_in_both_spellings(tmp_path):

@@ -1,12 +1,14 @@
 """The settings that a replica needs. Where vLLM has a flag, the name and values are vLLM's."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_TOP_LOGPROBS = 20
 PAGE_TOKENS = 16
+
+HF_OVERRIDES = "Fields that replace config.json's, as JSON. YaRN in `rope_parameters` extends the context."
 
 WeightFormatFlag = Literal[
     "mxfp4",
@@ -54,6 +56,7 @@ class EngineSettings(BaseModel):
         description="The weight format to expect. It is read from the checkpoint; a mismatch is refused. "
         "Dummy weights of a plain model are made in `fp8`, `gptq`, `q4_0`, `q4_k` or `q8_0` if asked.",
     )
+    hf_overrides: dict[str, Any] = Field(default={}, description=HF_OVERRIDES)
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="`auto` uses GPUs if there are any."
     )

@@ -16,6 +16,7 @@ _log = structlog.get_logger(__name__)
 
 _METADATA_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "hf_quant_config.json",
     "model.safetensors.index.json",

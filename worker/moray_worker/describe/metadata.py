@@ -1,5 +1,6 @@
 """Find a model and read everything about it but its weights. Loads no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from moray_worker.describe.mapping import map_safetensors
 from moray_worker.describe.quantization import Quantization, gguf_quantization
 from moray_worker.describe.quantizers import read_quantization
 from moray_worker.describe.spec import ModelSpec
+from moray_worker.describe.text_config import text_config
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -72,7 +74,13 @@ class Checkpoint:
         return replace(self, quantization=chosen)
 
 
-def open_checkpoint(model: str | Path, *, weights: bool = True, hub: HubOptions = _USUAL_HUB) -> Checkpoint:
+def open_checkpoint(
+    model: str | Path,
+    *,
+    weights: bool = True,
+    hub: HubOptions = _USUAL_HUB,
+    overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     """Read a folder or a GGUF file, or a Hugging Face model after downloading what is needed of it.
 
     With `weights=False` the weight files are neither fetched nor looked for; of GGUF, only headers are read.
@@ -80,21 +88,22 @@ def open_checkpoint(model: str | Path, *, weights: bool = True, hub: HubOptions 
     folder = Path(model).expanduser()
     if folder.is_file():
         # Not resolved: the parts of a split file lie beside the Hub cache's links, not beside its blobs.
-        return _from_gguf(read_gguf(str(folder.absolute())), str(folder.absolute()))
+        return _from_gguf(read_gguf(str(folder.absolute())), str(folder.absolute()), overrides)
     is_local = folder.is_dir()
     if not is_local:
         if isinstance(model, Path) or model.startswith(("/", ".", "~")):
             raise StartupError(f"there is no {'file' if folder.suffix == '.gguf' else 'folder'} {model}")
         if ":" in model:
             gguf, file, commit = open_hub_gguf(model, hub, weights=weights)
-            return replace(_from_gguf(gguf, str(file or model)), commit=commit)
+            return replace(_from_gguf(gguf, str(file or model), overrides), commit=commit)
         if folder.suffix == ".gguf":
             raise StartupError(f"there is no file {model}; one on Hugging Face is named like OWNER/REPO:Q4_0")
         folder = download_metadata(model, hub)
+    _refuse_adapter(model, folder)
     if not (folder / "config.json").exists():
         advice = "name the file itself" if is_local else f"name one like {model}:Q4_0"
         raise StartupError(f"{model}: config.json is missing; for a GGUF file, {advice}")
-    checkpoint = replace(_read_folder(folder.absolute()), commit=None if is_local else folder.name)
+    checkpoint = replace(_read_folder(folder.absolute(), overrides), commit=None if is_local else folder.name)
     if weights:
         if not is_local:
             download_weights(str(model), _weight_file_names(folder), hub._replace(revision=folder.name))
@@ -103,14 +112,21 @@ def open_checkpoint(model: str | Path, *, weights: bool = True, hub: HubOptions 
     return checkpoint
 
 
+def open_model(settings: EngineSettings, *, weights: bool = True) -> Checkpoint:
+    """The checkpoint as the settings make it."""
+    weights = weights and settings.load_format != "dummy"
+    checkpoint = open_checkpoint(
+        settings.model, weights=weights, hub=settings.hub, overrides=settings.hf_overrides
+    )
+    return checkpoint.under_flags(settings.load_format, settings.quantization)
+
+
 def inspect_checkpoint(settings: EngineSettings) -> Checkpoint:
     """Refuse all that can be refused at once: weight files are checked if they are here, and not fetched."""
     is_local = Path(settings.model).expanduser().exists()
     if is_local and settings.revision:
         raise StartupError(f"--revision is for a Hugging Face name, and {settings.model} is on this machine")
-    weights = is_local and settings.load_format != "dummy"
-    checkpoint = open_checkpoint(settings.model, weights=weights, hub=settings.hub)
-    return checkpoint.under_flags(settings.load_format, settings.quantization)
+    return open_model(settings, weights=is_local)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -127,6 +143,18 @@ def weight_files(folder: Path) -> list[Path]:
     return paths
 
 
+def _refuse_adapter(model: str | Path, folder: Path) -> None:
+    """A merged model may keep its adapter's file, and an adapter may keep its model's config."""
+    has_model = any((folder / name).exists() for name in (_INDEX_FILE, _SINGLE_FILE))
+    is_unfetched_model = (folder / "config.json").exists() and not Path(model).expanduser().is_dir()
+    if (folder / "adapter_config.json").exists() and not has_model and not is_unfetched_model:
+        raise StartupError(
+            f"{model} is a LoRA adapter, not a whole model; merge it into its base, and serve that folder: "
+            "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
+            ".save_pretrained(FOLDER), then copy the base's tokenizer files there"
+        )
+
+
 def _weight_file_names(folder: Path) -> tuple[str, ...]:
     if not (folder / _INDEX_FILE).exists():
         return (_SINGLE_FILE,)
@@ -137,11 +165,11 @@ def _weight_file_names(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
-def _read_folder(folder: Path) -> Checkpoint:
+def _read_folder(folder: Path, overrides: Mapping[str, Any] | None) -> Checkpoint:
     def optional(name: str) -> Config:
         return Config(read_json(folder / name, required=False), name)
 
-    config = Config(_text_model(Config(read_json(folder / "config.json"))))
+    config = text_config(Config(read_json(folder / "config.json")), overrides)
     spec = describe(config)
     more_stop_ids = []
     if config.get("model_type").startswith(_CHATML_FAMILIES):
@@ -152,16 +180,9 @@ def _read_folder(folder: Path) -> Checkpoint:
     return _assemble(str(folder), config, spec, generation, quantization, more_stop_ids)
 
 
-def _text_model(config: Config) -> dict[str, Any]:
-    """A multimodal config's `text_config`, lifted beside the fields of the whole model."""
-    text = {name: value for name, value in config.section("text_config").fields.items() if value is not None}
-    whole = ("model_type", "architectures", "quantization_config", "tie_word_embeddings")
-    return {**config.fields, **text, **{name: config.get(name) for name in whole if config.get(name)}}
-
-
-def _from_gguf(gguf: Gguf, location: str) -> Checkpoint:
+def _from_gguf(gguf: Gguf, location: str, overrides: Mapping[str, Any] | None) -> Checkpoint:
     gguf = text_model_of(gguf)
-    config, generation = config_of(gguf), generation_config_of(gguf)
+    config, generation = text_config(config_of(gguf), overrides), generation_config_of(gguf)
     checkpoint = _assemble(location, config, describe(config), generation, gguf_quantization(gguf), [])
     return replace(checkpoint, gguf=gguf)
 
@@ -183,7 +204,7 @@ def _assemble(
         generation_config=dict(generation.fields),
         model_type=config.get("model_type"),
         vocab_size=spec.vocab_size,
-        max_positions=config.count("max_position_embeddings"),
+        max_positions=max(config.count("max_position_embeddings"), spec.extended_positions),
         stop_token_ids=tuple(each for each in dict.fromkeys(stop_ids) if each < spec.vocab_size),
     )
 

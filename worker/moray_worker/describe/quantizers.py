@@ -74,7 +74,8 @@ def _modelopt_scheme(section: Config) -> Scheme:
 
 def _compressed_tensors(section: Config) -> Quantization:
     section.expect(sparsity_config={}, transform_config={})
-    groups, schemes = section.section("config_groups"), {}
+    groups = section.section("config_groups")
+    schemes: dict[str, Scheme] = {}
     for group in map(groups.section, groups.fields):
         schemes |= dict.fromkeys(_patterns(group, "targets"), _compressed_scheme(group, section))
     # A module's own name counts before a regular expression, and that before its class.

@@ -212,6 +212,14 @@ class ModelSpec:
     spellings: Spellings = Spellings()
 
     @property
+    def extended_positions(self) -> int:
+        """The context that YaRN stretches the model to, or 0."""
+        mixers = (block.body for block in self.blocks if isinstance(block.body, MixerSpec))
+        ropes = (each.rope for mixer in mixers for each in mixer.branches if isinstance(each, AttentionSpec))
+        yarn = next((rope.scaling for rope in ropes if rope and isinstance(rope.scaling, YarnScaling)), None)
+        return min(int(yarn.factor * yarn.original_positions), 2**24) if yarn else 0
+
+    @property
     def final_norm_multiplier(self) -> float:
         """The head's multiplier goes into the norm before it, so that a tied head can share the table."""
         return self.head.multiplier / (self.embedding.multiplier if self.tied else 1)

@@ -15,6 +15,8 @@ from moray_worker.layers.mlp import MlpShard
 from moray_worker.layers.router import RouterShard
 from moray_worker.layers.sharding import Share, span
 
+_MOST_STACKED = 8
+
 
 class MoeShard(BodyShard):
     name = "experts"
@@ -56,6 +58,7 @@ def _can_stack(shared: MlpShard, routed: MlpShard) -> bool:
     """Whether a shared expert can be cut into experts like the routed ones, which saves two products."""
     return (
         shared.spec.width % routed.spec.width == 0
+        and shared.spec.width <= _MOST_STACKED * routed.spec.width
         and shared.activation == routed.activation
         and shared.spec.down.bias is None  # Each slice would add it.
         and shared.gate is None

@@ -12,7 +12,7 @@ from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.contract.status import Rendezvous, Reporter
 from moray_worker.describe.fingerprint import fingerprint
-from moray_worker.describe.metadata import open_checkpoint
+from moray_worker.describe.metadata import open_model
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
 from moray_worker.execution.staging import Staging
@@ -38,7 +38,7 @@ def prepare_rank(settings: EngineSettings, host: str, expected: str | None, repo
 
 
 def _check_files(settings: EngineSettings, host: str, expected: str | None) -> None:
-    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy", hub=settings.hub)
+    checkpoint = open_model(settings)
     if expected and (found := fingerprint(checkpoint)) != expected:
         raise StartupError(
             f"{settings.model} on {host} holds checkpoint {found:.12}, and this server's is {expected:.12}; "

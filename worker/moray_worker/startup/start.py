@@ -9,7 +9,7 @@ from moray_kernels import KernelError, KernelOptions, Operations, create_operati
 from moray_kernels.cuda.host import check_host
 from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.describe.metadata import Checkpoint, open_checkpoint
+from moray_worker.describe.metadata import Checkpoint, open_model
 from moray_worker.execution.cache_moves import cache_sizes
 from moray_worker.execution.engine import Engine
 from moray_worker.execution.runner import Runner
@@ -79,8 +79,7 @@ def start_runner(
 ) -> Runner:
     """Every rank of `group` calls this together. `operations`, if given, decide the device and types."""
     group = group or Group()
-    checkpoint = open_checkpoint(settings.model, weights=settings.load_format != "dummy", hub=settings.hub)
-    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
+    checkpoint = open_model(settings)
     try:
         if operations is None:
             device = choose_device(settings)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from moray_worker.contract.errors import StartupError
 from moray_worker.describe.config import Config
 from moray_worker.describe.spec import (
     ActivationSpec,
@@ -15,13 +16,15 @@ from moray_worker.describe.spec import (
     MambaSpec,
     MlpSpec,
     ModelSpec,
+    MoeSpec,
     RopeSpec,
     RouterSpec,
     YarnScaling,
 )
 
-MAX_LAYERS = 4096
+MAX_LAYERS = 1024
 _MAX_EXPERTS = 4096
+_MAX_EXPERTS_IN_ALL = 2**16
 _MAX_TOKENS = 2**21
 
 
@@ -35,12 +38,18 @@ def model(
     embedding_multiplier: float = 1.0,
     logit_multiplier: float = 1.0,
 ) -> ModelSpec:
+    blocks = tuple(blocks)
+    if (
+        sum(block.body.router.experts for block in blocks if isinstance(block.body, MoeSpec))
+        > _MAX_EXPERTS_IN_ALL
+    ):
+        raise StartupError(f"{config.origin}: the layers have more than {_MAX_EXPERTS_IN_ALL} experts in all")
     return ModelSpec(
         vocab_size=config.count("vocab_size", maximum=_MAX_TOKENS),
         hidden_size=config.count("hidden_size"),
         norm_epsilon=config.number(epsilon_field),
         embedding=Linear.of(embedding, multiplier=embedding_multiplier),
-        blocks=tuple(blocks),
+        blocks=blocks,
         final_norm=f"{final_norm}.weight",
         head=Linear.of("lm_head", multiplier=logit_multiplier),
         tied=config.flag("tie_word_embeddings", False),

@@ -18,7 +18,7 @@ from moray_worker.describe.spec import (
     Spellings,
 )
 
-_MOST_HEADS = 1024
+_MOST_HEADS = 256
 
 
 def describe(config: Config) -> ModelSpec:
