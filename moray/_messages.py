@@ -58,6 +58,7 @@ class Sampling(TypedDict, total=False):
     continue_final_message: bool
     cache_salt: str | None
     skip_prefix_cache: bool
+    priority: int | None
 
 
 class MorayError(Exception):

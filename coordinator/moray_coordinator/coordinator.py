@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from moray_coordinator.activity import CallLog
 from moray_coordinator.generation.pipeline import OutputPipeline
 from moray_coordinator.generation.reply import Replies, Reply
 from moray_coordinator.generation.request import Prompt, Request, ValidRequest
@@ -17,6 +18,8 @@ class Coordinator:
         self.model = model
         self.pool = pool
         self.metrics = Metrics(model.name, pool)
+        self.calls = CallLog(self.metrics)
+        self.grpc_port: int | None = None  # As clients reach it.
         if model.tokenizer and (eos_token_ids := model.validator.eos_token_ids):
             pool.tokenizer = Tokenizer(definition=model.tokenizer.definition, eos_token_ids=eos_token_ids)
 

@@ -1,8 +1,8 @@
 """What /metrics reports. Names that begin `vllm:` mean what they mean in vLLM, so its dashboards work."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from moray_coordinator import __version__
 from moray_coordinator.errors import (
@@ -13,11 +13,18 @@ from moray_coordinator.errors import (
     Unavailable,
     UnknownModel,
 )
-from moray_coordinator.histogram import TOKEN_BOUNDS, Histogram
+from moray_coordinator.histogram import (
+    FIRST_TOKEN_SECONDS,
+    REQUEST_SECONDS,
+    SAMPLE_BOUNDS,
+    TOKEN_BOUNDS,
+    TOKEN_SECONDS,
+    Histogram,
+)
 from moray_coordinator.replicas.pool import ReplicaPool
+from moray_worker.contract.request import Request
 from moray_worker.contract.settings import PAGE_TOKENS
 
-_SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2, 3, 5, 7.5)]
 _CAUSES = {
     InvalidRequest: "invalid",
     UnknownModel: "unknown_model",
@@ -25,16 +32,21 @@ _CAUSES = {
     Unavailable: "unavailable",
     GenerationFailed: "generation",
 }
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "inter_token_latency_seconds": "Between one token of a reply and the next.",
-    "request_time_per_output_token_seconds": "A reply's mean time between tokens.",
-    "e2e_request_latency_seconds": "From a request's arrival to its last token.",
-    "request_queue_time_seconds": "A request's wait for room in the engine.",
-    "request_prefill_time_seconds": "From the end of that wait to the first token.",
-    "request_decode_time_seconds": "From a reply's first token to its last.",
-    "request_prompt_tokens": "Tokens in a prompt.",
-    "request_generation_tokens": "Tokens in a reply.",
+_HISTOGRAMS: dict[str, tuple[Sequence[float], str]] = {
+    "time_to_first_token_seconds": (FIRST_TOKEN_SECONDS, "From a request's arrival to its first token."),
+    "inter_token_latency_seconds": (TOKEN_SECONDS, "Between one token of a reply and the next."),
+    "request_time_per_output_token_seconds": (TOKEN_SECONDS, "A reply's mean time between tokens."),
+    "e2e_request_latency_seconds": (REQUEST_SECONDS, "From a request's arrival to its last token."),
+    "request_queue_time_seconds": (REQUEST_SECONDS, "A request's wait for room in the engine."),
+    "request_prefill_time_seconds": (REQUEST_SECONDS, "From the end of that wait to the first token."),
+    "request_inference_time_seconds": (REQUEST_SECONDS, "From the end of that wait to the last token."),
+    "request_decode_time_seconds": (REQUEST_SECONDS, "From a reply's first token to its last."),
+    "request_prompt_tokens": (TOKEN_BOUNDS, "Tokens in a prompt."),
+    "request_prefill_kv_computed_tokens": (TOKEN_BOUNDS, "Tokens of a prompt that were not cached."),
+    "request_generation_tokens": (TOKEN_BOUNDS, "Tokens in a reply."),
+    "request_max_num_generation_tokens": (TOKEN_BOUNDS, "Tokens in the longest reply to a prompt."),
+    "request_params_max_tokens": (TOKEN_BOUNDS, "A reply's limit."),
+    "request_params_n": (SAMPLE_BOUNDS, "Replies asked for to a prompt."),
 }
 _MEANINGS = {
     "counter": {
@@ -44,6 +56,7 @@ _MEANINGS = {
         "vllm:num_preemptions": "Requests put back in the queue for lack of memory.",
         "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
         "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+        "moray:calls": "HTTP and gRPC calls that ended, by route and status.",
         "moray:request_failures": "Calls that failed, by cause.",
         "moray:replica_losses": "Replicas that died or hung.",
         "moray:requests_moved": "Requests that left a lost or drained replica, to resume on another.",
@@ -63,11 +76,28 @@ _MEANINGS = {
     },
     "histogram": {
         "vllm:iteration_tokens_total": "Tokens in one step of the engine.",
-        **{f"vllm:{name}": meaning for name, meaning in _HISTOGRAMS.items()},
+        **{f"vllm:{name}": meaning for name, (_, meaning) in _HISTOGRAMS.items()},
     },
 }
 
 Series = tuple[str, Any, dict[str, str]]  # Name, value and labels.
+
+
+class Outcome(NamedTuple):
+    reason: str  # A finish reason, "cancelled" or "error".
+    tokens: int
+    cached_tokens: int
+    queued_seconds: float
+    first_token_seconds: float | None  # This and the next count from the request's arrival.
+    seconds: float
+
+
+class Watcher(Protocol):
+    """Is told of each reply."""
+
+    def began(self, request: Request) -> None: ...
+
+    def ended(self, request: Request, outcome: Outcome) -> None: ...
 
 
 class Metrics:
@@ -76,27 +106,50 @@ class Metrics:
         self.generation_tokens = 0
         self.successes = Counter({"stop": 0, "length": 0, "abort": 0})
         self.failures = Counter(dict.fromkeys(_CAUSES.values(), 0))
-        self.histograms = {
-            name: Histogram(_SECONDS if "seconds" in name else TOKEN_BOUNDS) for name in _HISTOGRAMS
-        }
+        self.calls: Counter[tuple[str, str]] = Counter()  # By route and status.
+        self.watchers: list[Watcher] = []
+        self.histograms = {name: Histogram(bounds) for name, (bounds, _) in _HISTOGRAMS.items()}
         self.between_tokens = self.histograms["inter_token_latency_seconds"]
         self._model_name = model_name
         self._pool = pool
+        self._context = 0
 
-    def count_start(self, prompt_tokens: int, seconds: float, queued_seconds: float) -> None:
+    def count_start(self, prompt_tokens: int, cached: int, seconds: float, queued_seconds: float) -> None:
         self.prompt_tokens += prompt_tokens
-        self.histograms["request_prompt_tokens"].observe(prompt_tokens)
-        self.histograms["time_to_first_token_seconds"].observe(seconds)
-        self.histograms["request_queue_time_seconds"].observe(queued_seconds)
-        self.histograms["request_prefill_time_seconds"].observe(max(0, seconds - queued_seconds))
+        self._observe(
+            request_prompt_tokens=prompt_tokens,
+            request_prefill_kv_computed_tokens=prompt_tokens - cached,
+            time_to_first_token_seconds=seconds,
+            request_queue_time_seconds=queued_seconds,
+            request_prefill_time_seconds=max(0, seconds - queued_seconds),
+        )
 
-    def count_end(self, reason: str, tokens: int, seconds: float, decode_seconds: float) -> None:
-        self.successes["stop" if reason == "tool_calls" else reason] += 1
-        self.histograms["request_generation_tokens"].observe(tokens)
-        self.histograms["e2e_request_latency_seconds"].observe(seconds)
-        self.histograms["request_decode_time_seconds"].observe(decode_seconds)
+    def count_end(self, request: Request, outcome: Outcome) -> None:
+        for watcher in self.watchers:
+            watcher.ended(request, outcome)
+        reason, tokens, seconds = outcome.reason, outcome.tokens, outcome.seconds
+        if reason != "error":
+            self.successes[{"tool_calls": "stop", "cancelled": "abort"}.get(reason, reason)] += 1
+        if reason in ("error", "cancelled") or outcome.first_token_seconds is None:
+            return
+        decode_seconds = seconds - outcome.first_token_seconds
+        self._observe(
+            request_generation_tokens=tokens,
+            request_params_max_tokens=request.max_tokens,
+            e2e_request_latency_seconds=seconds,
+            request_inference_time_seconds=max(0, seconds - outcome.queued_seconds),
+            request_decode_time_seconds=decode_seconds,
+        )
         if tokens > 1:
-            self.histograms["request_time_per_output_token_seconds"].observe(decode_seconds / (tokens - 1))
+            self._observe(request_time_per_output_token_seconds=decode_seconds / (tokens - 1))
+
+    def count_samples(self, lengths: Sequence[int]) -> None:
+        """Of all the replies to one prompt."""
+        self._observe(request_params_n=len(lengths), request_max_num_generation_tokens=max(lengths))
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self.histograms[name].observe(value)
 
     def count_failure(self, error: RequestError) -> None:
         self.failures[error.among(_CAUSES | {RequestError: "other"})] += 1
@@ -109,6 +162,8 @@ class Metrics:
     def collect(self) -> Iterator[Any]:
         from prometheus_client import Metric
 
+        if self._pool.links:
+            self._context = self._pool.info.max_model_len
         families = {
             name: Metric(name, meaning, kind)
             for kind, meanings in _MEANINGS.items()
@@ -117,7 +172,7 @@ class Metrics:
         for name, value, labels in (*self._request_series(), *self._replica_series()):
             family, labels = families[name], {"model_name": self._model_name, "engine": "0"} | labels
             if isinstance(value, Histogram):
-                for bound, count in value.buckets():
+                for bound, count in value.buckets(self._context):
                     family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
                 family.add_sample(f"{name}_count", labels, count)
                 family.add_sample(f"{name}_sum", labels, value.total)
@@ -130,6 +185,8 @@ class Metrics:
         yield "vllm:generation_tokens", self.generation_tokens, {}
         for reason, count in self.successes.items():
             yield "vllm:request_success", count, {"finished_reason": reason}
+        for (route, status), count in self.calls.items():
+            yield "moray:calls", count, {"route": route, "status": status}
         for cause, count in self.failures.items():
             yield "moray:request_failures", count, {"cause": cause}
         for name, histogram in self.histograms.items():
@@ -141,7 +198,7 @@ class Metrics:
         yield "moray:build_info", 1, {"version": __version__}
 
     def _replica_series(self) -> Iterator[Series]:
-        for link in self._pool.links:
+        for link in self._pool.connected:
             beat, engine = link.watchdog.heartbeat, {"engine": str(link.number)}
             pages = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(beat.total_pages)}
             yield "vllm:num_requests_running", beat.running, engine

@@ -58,6 +58,7 @@ def load_served_model(
         eos_token_ids=tuple(dict.fromkeys([*checkpoint.stop_token_ids, *end_tokens])),
         defaults=_sampling_defaults(checkpoint, settings),
         seeds=random.Random(settings.seed),
+        heeds_priority=settings.scheduling_policy == "priority",
     )
     names = tuple(settings.served_model_name) or (name,)
     return ServedModel(names[0], checkpoint.model_type, tokenizer, template, validator, names, name)

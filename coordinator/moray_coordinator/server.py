@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import structlog
 
+from moray_coordinator.activity import RequestLog, log_throughput
 from moray_coordinator.cluster.connection import existing_ray, private_ray, watch_ray
 from moray_coordinator.cluster.gpu_check import checking_gpus
 from moray_coordinator.cluster.progress import StartupProgress
@@ -23,6 +24,7 @@ from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.settings import ServerSettings, flag_of
+from moray_coordinator.tracing import Tracer
 from moray_coordinator.versions import Reloader, fix_version
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import Checkpoint, inspect_checkpoint
@@ -53,6 +55,8 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
     coordinator, fleet = Coordinator(model, pool), Fleet(pool, settings)
     reloader = Reloader(settings, checkpoint, coordinator, fleet)
     async with AsyncExitStack() as stack:
+        watch_traffic(stack, coordinator, settings)
+        coordinator.grpc_port = settings.published_grpc_port
         cluster = ClusterService(coordinator, fleet, reloader, access)
         address, url = await _listen(stack, coordinator, settings, access, cluster)
         log.info("starting", model=settings.model, replicas=fleet.wanted, ranks=settings.tensor_parallel_size)
@@ -64,6 +68,18 @@ async def running_server(settings: ServerSettings) -> AsyncIterator[Server]:
         gc.freeze()  # Each full collection would otherwise walk all of Ray while streams wait.
         log.info("serving", http=url, grpc=address, start_seconds=round(time.monotonic() - started, 1))
         yield Server(coordinator, address, url, ray_watch)
+
+
+def watch_traffic(stack: AsyncExitStack, coordinator: Coordinator, settings: ServerSettings) -> None:
+    metrics = coordinator.metrics
+    if settings.enable_log_requests or settings.log_level == "debug":
+        metrics.watchers.append(RequestLog())
+    if settings.otlp_traces_endpoint:
+        tracer = Tracer(settings.otlp_traces_endpoint, coordinator.model.name)
+        metrics.watchers.append(tracer)
+        stack.push_async_callback(asyncio.to_thread, tracer.close)
+    if not settings.disable_log_stats:
+        stack.callback(asyncio.create_task(log_throughput(metrics, coordinator.pool)).cancel)
 
 
 async def _listen(

@@ -61,6 +61,9 @@ class ServerSettings(BaseSettings, EngineSettings):
     published_host: str | None = Field(
         default=None, description="In a container: the address on which its ports are published."
     )
+    published_grpc_port: int | None = Field(
+        default=None, ge=1, le=65535, description="In a container: the gRPC port that is published."
+    )
     root_path: str = Field(
         default="",
         pattern=r"^[\w./~-]*$",
@@ -151,6 +154,9 @@ class ServerSettings(BaseSettings, EngineSettings):
     max_concurrent_requests: int = Field(
         default=16384, ge=1, description="Most requests running and waiting together. More are refused."
     )
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        default="fcfs", description="`priority` admits waiting requests by their `priority`, lowest first."
+    )
     rank_timeout_seconds: float = Field(
         default=8, ge=1, description="A rank that is silent for this long counts as dead."
     )
@@ -159,6 +165,15 @@ class ServerSettings(BaseSettings, EngineSettings):
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="`debug` adds each request's start and end, and the kernels' timings."
+    )
+    enable_log_requests: bool = Field(
+        default=False, description="Log each request's start and end, with sizes and times but no text."
+    )
+    disable_log_stats: bool = Field(default=False, description="Log no throughput line.")
+    otlp_traces_endpoint: str | None = Field(
+        default=None,
+        min_length=1,
+        description="An OpenTelemetry collector, to be sent a span for each reply.",
     )
 
     # Puts every rank on one card, which checks the NCCL path where there is no second card. It is slow.

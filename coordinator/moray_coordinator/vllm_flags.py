@@ -25,8 +25,6 @@ IDLE_FLAGS = {
     "enable_request_id_headers": (False, "X-Request-Id is always sent back"),
     "disable_custom_all_reduce": (False, "ranks always use NCCL"),
     "disable_log_requests": (False, "requests are logged only with --enable-log-requests"),
-    "enable_log_requests": (False, "requests are logged only with --log-level debug"),
-    "disable_log_stats": (False, "figures go only to /metrics"),
     "disable_uvicorn_access_log": (False, _NO_ACCESS_LOG),
     "disable_access_log_for_endpoints": (True, _NO_ACCESS_LOG),
     "uvicorn_log_level": (True, "--log-level covers the whole server"),

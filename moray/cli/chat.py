@@ -3,6 +3,7 @@ import asyncio
 import sys
 
 from moray import MorayError
+from moray.cli.signals import until_ctrl_c
 from moray.cli.talking import (
     add_talking_flags,
     connected_client,
@@ -12,7 +13,7 @@ from moray.cli.talking import (
 )
 from moray_worker.contract.errors import StartupError
 
-HELP = "Hold a conversation, a line a turn. /clear starts afresh, and Ctrl-D leaves."
+HELP = "Hold a conversation, a line a turn. Ctrl-C ends a reply, /clear starts afresh, and Ctrl-D leaves."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +30,16 @@ async def run(arguments: argparse.Namespace) -> None:
                 messages = opening_messages(arguments)
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
+                pieces: list[str] = []
+                replying = print_reply(client, asked, sampling_from(arguments), pieces)
                 try:
-                    answer = await print_reply(client, asked, sampling_from(arguments))
+                    await (until_ctrl_c(replying) if sys.stdin.isatty() else replying)
                 except MorayError as error:
                     if not sys.stdin.isatty():
                         raise
                     print(f"moray: error: {error}", file=sys.stderr)  # The conversation is kept.
                 else:
-                    messages = [*asked, {"role": "assistant", "content": answer}]
+                    messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
 
 
 def _read_line() -> str | None:

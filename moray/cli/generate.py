@@ -36,7 +36,7 @@ async def run(arguments: argparse.Namespace) -> None:
         if not arguments.raw and not (await client.model_info()).has_chat_template:
             raise StartupError("the model has no chat template; use --raw to continue the text")
         if not arguments.json:
-            await print_reply(client, prompt, sampling)
+            await print_reply(client, prompt, sampling, [])
             return
         sampling["logprobs"] = 0
         reply = await client.generate(prompt, **sampling)

@@ -1,12 +1,10 @@
 """Parses the command line, runs a subcommand until it ends or is interrupted, and reports its error."""
 
 import argparse
-import asyncio
 import os
 import signal
 import sys
-from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import Any
 
 import uvloop
 
@@ -28,6 +26,7 @@ from moray.cli import (
 )
 from moray.cli.environment import load_environment
 from moray.cli.parser import CommandParser
+from moray.cli.signals import run_until_signal
 from moray_coordinator.errors import RequestError
 from moray_worker.contract.errors import StartupError
 
@@ -83,35 +82,8 @@ def main() -> None:
         os.environ.setdefault(name, value)
     try:
         load_environment()
-        uvloop.run(_run_until_signal(_COMMANDS[arguments.command].run(arguments)))
+        uvloop.run(run_until_signal(_COMMANDS[arguments.command].run(arguments)))
     except (StartupError, RequestError, MorayError) as error:
         sys.exit(f"moray: error: {error}")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os._exit(128 + signal.SIGPIPE)
-
-
-async def _run_until_signal(command: Coroutine[Any, Any, None]) -> None:
-    """The first signal cancels the command, which cleans up. A second one does not wait for that."""
-    task = asyncio.create_task(command)
-    received: list[int] = []
-
-    def on_signal(number: int) -> None:
-        if received:
-            _exit_now(number)
-        received.append(number)
-        task.cancel()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    try:
-        await task
-    except asyncio.CancelledError:
-        if not received:
-            raise
-        _exit_now(received[0])
-
-
-def _exit_now(signal_number: int) -> NoReturn:
-    # A normal exit would wait for threads that cannot be interrupted: a download, or a read of the terminal.
-    sys.stdout.flush()
-    os._exit(128 + signal_number)

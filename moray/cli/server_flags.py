@@ -81,8 +81,8 @@ def _help(field: FieldInfo) -> str:
 
 
 def add_server_address_flag(parser: argparse.ArgumentParser) -> None:
-    text = f"A running server. Default, when no model is named: {DEFAULT_ADDRESS}."
-    parser.add_argument("--server", metavar="HOST:PORT", help=text)
+    text = f"A running server's URL or gRPC address. Default, when no model is named: {DEFAULT_ADDRESS}."
+    parser.add_argument("--server", metavar="ADDRESS", help=text)
 
 
 def _choices(annotation: Any) -> list[str]:

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_address_flag(parser: argparse.ArgumentParser) -> None:
-    text = f"The server's gRPC address, after grpcs:// for TLS. Default: {DEFAULT_ADDRESS}."
-    parser.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help=text)
+    text = f"The server's URL, or its gRPC address, after grpcs:// for TLS. Default: {DEFAULT_ADDRESS}."
+    parser.add_argument("--server", default=DEFAULT_ADDRESS, metavar="ADDRESS", help=text)
 
 
 @asynccontextmanager
@@ -92,11 +92,11 @@ def _render(status: pb.ClusterStatus | MorayError) -> RenderableType:
     if isinstance(status, MorayError):
         return Text(str(status), "red")
     ready = sum(replica.state == "ready" for replica in status.replicas)
-    summary = f"{status.model} ({status.checkpoint or 'starting':.12}): "
-    summary += f"{ready} of {status.wanted_replicas} replicas ready"
+    summary = f"{status.model}: {ready} of {status.wanted_replicas} replicas ready"
     summary += f", {status.open_requests} open requests"
     summary += f", {status.held_requests} waiting for a replica" if status.held_requests else ""
     summary += ", stopping" if status.stopping else ""
+    summary += f", checkpoint {status.checkpoint:.12}" if status.checkpoint else ""
     summary += ", reloading" if status.reload_state in ("fetching", "replacing") else ""
     columns = ("replica", "state", "restarts", "running", "waiting", "slots", "KV cache", "prefix hits")
     replicas = Table(*columns, box=None, pad_edge=False)

@@ -52,9 +52,9 @@ async def connected_client(arguments: argparse.Namespace) -> AsyncIterator[Async
         yield await stack.enter_async_context(AsyncClient(address, api_key=arguments.api_key))
 
 
-async def print_reply(client: AsyncClient, prompt: Prompt, sampling: Sampling) -> str:
-    """Reasoning goes to standard error, so that only the answer is piped on."""
-    pieces, reasoned = [], False
+async def print_reply(client: AsyncClient, prompt: Prompt, sampling: Sampling, pieces: list[str]) -> None:
+    """The answer also goes into `pieces`. Reasoning goes to standard error, so that it is not piped on."""
+    reasoned = False
     try:
         async for chunk in client.stream(prompt, **sampling):
             print(chunk.reasoning, end="", file=sys.stderr, flush=True)
@@ -67,4 +67,3 @@ async def print_reply(client: AsyncClient, prompt: Prompt, sampling: Sampling) -
     finally:
         if pieces:
             print(flush=True)
-    return "".join(pieces)

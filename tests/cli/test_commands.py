@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from moray.bench.rows import Row, make_rows, standard_row_names
-from tests.cli.running import run_moray
+from tests.cli.running import moray_command, run_moray
 from tests.coordinator.fake_replica import FakeReplica
 from tests.coordinator.harness import Harness
 from tests.support.checkpoints import write_checkpoint
@@ -60,12 +62,28 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     assert last_prompt("A\n/clear\nB\n") == "system\nS\nuser\nB\nassistant\n"
 
 
+def test_ctrl_c_ends_a_reply_and_keeps_the_conversation(server):
+    keyboard, terminal = os.openpty()
+    command = moray_command("chat", "--server", f"{server.url}/v1", "--ignore-eos")
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as chat:
+        for line in (b"A\n", b"B\n"):
+            os.write(keyboard, line)
+            wait_until(lambda: any(each.count > 20 for each in list(server.replica.running.values())))
+            chat.send_signal(signal.SIGINT)
+            wait_until(server.is_idle)
+        os.write(keyboard, b"\x04")
+        assert chat.wait(60) == 0
+    prompt = server.client.detokenize(server.replica.last_submission.prompt, skip_special_tokens=True)
+    assert re.search(r"user\nA\nassistant\n.+user\nB\nassistant\n$", prompt, re.DOTALL)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("generate A --server ADDRESS --temperature -1", "INVALID_ARGUMENT: temperature"),
         ("generate A --server ADDRESS --dtype float32", "--dtype is for starting a server"),
         ("bench --server ADDRESS --rows 1 --input-len 16384", "row 1 needs 17408 tokens"),
+        ("status --server http://ADDRESS", "no Moray server answers"),
         ("serve", "name a model"),
         ("serve ./absent", "no folder"),
         ("serve FOLDER -tp 0", "--tensor-parallel-size is '0'"),
@@ -73,7 +91,8 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     ],
 )
 def test_errors_are_one_line(server, folder, arguments, cause):
-    names = {"ADDRESS": server.address, "FOLDER": folder, "PORT": server.address.rpartition(":")[2]}
+    names = {"http://ADDRESS": f"http://{server.address}"}
+    names |= {"ADDRESS": server.address, "FOLDER": folder, "PORT": server.address.rpartition(":")[2]}
     result = run_moray(*(names.get(word, word) for word in arguments.split()), status=1)
     assert re.fullmatch(f"moray: error: .*{cause}.*\n", result.stderr)
     assert result.stdout == ""

@@ -14,6 +14,7 @@ from moray_coordinator.model import load_served_model
 from moray_coordinator.replicas.fleet import Fleet
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.replicas.replica import RankPlace
+from moray_coordinator.server import watch_traffic
 from moray_coordinator.settings import ServerSettings
 from moray_coordinator.versions import Reloader, fix_version
 from moray_protos import replica_pb2 as pb
@@ -60,9 +61,12 @@ class FakeFleet:
         self.pool = ReplicaPool(self.settings.max_concurrent_requests, self.settings.failover_timeout_seconds)
         self.fleet = Fleet(self.pool, self.settings)
         checkpoint = open_checkpoint(folder, weights=False)
-        self.coordinator = coordinator = Coordinator(load_served_model("tiny", checkpoint), self.pool)
+        self.coordinator = coordinator = Coordinator(
+            load_served_model("tiny", checkpoint, self.settings), self.pool
+        )
         reloader = Reloader(self.settings, checkpoint, coordinator, self.fleet)
         cluster = ClusterService(coordinator, self.fleet, reloader, access)
+        watch_traffic(self._stack, coordinator, self.settings)
         enter = self._stack.enter_async_context
         self.address = await enter(serve_grpc(coordinator, "127.0.0.1", 0, access, cluster))
         self.url = await enter(serve_http(coordinator, "127.0.0.1", 0, access, self.settings.root_path))

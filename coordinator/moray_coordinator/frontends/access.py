@@ -12,6 +12,7 @@ import grpc
 import structlog
 from pydantic import SecretStr
 
+from moray_coordinator.activity import CallLog
 from moray_coordinator.caller import caller
 from moray_coordinator.frontends.browsers import BrowserRules
 from moray_coordinator.settings import ServerSettings, flag_of
@@ -58,8 +59,8 @@ class Access:
     def is_admin(self, authorization: str) -> bool:
         return self.admin_key is not None and _bears(authorization, self.admin_key)
 
-    def grpc_guards(self) -> list[grpc.aio.ServerInterceptor]:
-        return [_GrpcGuard(self)] if self.api_keys else []
+    def grpc_guards(self, calls: CallLog) -> list[grpc.aio.ServerInterceptor]:
+        return [_GrpcGuard(self, calls)] if self.api_keys else []
 
 
 OPEN = Access()
@@ -70,14 +71,16 @@ def authorization_in(metadata: Any) -> str:
 
 
 class _GrpcGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, calls: CallLog) -> None:
         self._access = access
+        self._calls = calls
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
         if call.method.startswith(_OPEN_SERVICE) or self._access.admit(
             authorization_in(call.invocation_metadata)
         ):
             return await continuation(call)
+        self._calls.note("grpc", "UNAUTHENTICATED", KEY_REFUSAL)
         return grpc.stream_stream_rpc_method_handler(_refuse)  # This kind reads no message first.
 
 

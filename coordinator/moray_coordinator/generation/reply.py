@@ -14,10 +14,11 @@ from functools import partial
 
 import structlog
 
+from moray_coordinator.activity import without_quotations
 from moray_coordinator.errors import RequestError
 from moray_coordinator.generation.pipeline import OutputPipeline
 from moray_coordinator.generation.request import Chunk, ValidRequest
-from moray_coordinator.metrics import Metrics
+from moray_coordinator.metrics import Metrics, Outcome
 from moray_coordinator.replicas.generation import FinishReason
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.replicas.version import VersionTie
@@ -39,25 +40,25 @@ class Reply:
         self.pipeline = pipeline
         self.completion_tokens = 0
         self._pool = pool
-        self._metrics = metrics
-        self._first_token_at = self._last_token_at = 0.0
+        self.metrics = metrics
+        self._first_token_seconds: float | None = None
+        self._last_token_at = 0.0
         self._finish_reason: FinishReason | None = None
 
     def submit(self, listener: Callable[[], None], tie: VersionTie) -> None:
         self.generation = self._pool.submit(self.request, tie)
         self.generation.listener = listener
-        log.debug("request started", request_id=self.request.label, tokens=len(self.request.prompt))
+        for watcher in self.metrics.watchers:
+            watcher.began(self.request)
 
     def release(self, error: BaseException | None) -> None:
         self._pool.release(self.generation)
         self.generation.listener = None  # It refers to this reply, and a cycle would wait for the collector.
-        about = {"request_id": self.request.label, "tokens": self.completion_tokens}
-        if isinstance(error, RequestError):
-            log.warning("request failed", **about, cause=str(error))
-        else:
-            log.debug("request ended", **about, reason=self._finish_reason or "cancelled")
-            if not self._finish_reason:
-                self._metrics.successes["abort"] += 1
+        if self._finish_reason:
+            return
+        if isinstance(error, RequestError) and error is self.generation.ending:
+            log.warning("request failed", request_id=self.request.label, cause=without_quotations(error))
+        self._count_end("error" if isinstance(error, RequestError) else "cancelled")
 
     def abort(self) -> None:
         """Ends the reply from outside. Its reader gets the tokens so far, and that finish reason."""
@@ -112,19 +113,23 @@ class Reply:
         self._pool.resubmit(self.generation)
 
     def _measure(self, tokens: int, is_first: bool) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        metrics, generation, now = self.metrics, self.generation, time.monotonic()
         if is_first:
-            self._first_token_at = now
-            metrics.count_start(
-                len(self.request.prompt), now - self.request.arrived_at, self.generation.queued_seconds
-            )
+            self._first_token_seconds = now - self.request.arrived_at
+            waits = self._first_token_seconds, generation.queued_seconds
+            metrics.count_start(len(self.request.prompt), generation.cached_tokens, *waits)
         elif tokens:
             metrics.between_tokens.observe((now - self._last_token_at) / tokens, tokens)
         self._last_token_at = now
         metrics.generation_tokens += tokens
         if self._finish_reason:
-            seconds = now - self.request.arrived_at, now - self._first_token_at
-            metrics.count_end(self._finish_reason, self.completion_tokens, *seconds)
+            self._count_end(self._finish_reason)
+
+    def _count_end(self, reason: str) -> None:
+        generation, seconds = self.generation, time.monotonic() - self.request.arrived_at
+        waits = generation.queued_seconds, self._first_token_seconds, seconds
+        outcome = Outcome(reason, self.completion_tokens, generation.cached_tokens, *waits)
+        self.metrics.count_end(self.request, outcome)
 
 
 @dataclass(slots=True)
@@ -169,6 +174,9 @@ class Replies:
         self.listener = self._heard.set
         for reply in self.all[: self._submitted]:
             reply.release(error)
+        for start in range(0, 0 if self.unfinished else len(self.all), self.sampling.n):
+            samples = self.all[start : start + self.sampling.n]
+            samples[0].metrics.count_samples([each.completion_tokens for each in samples])
 
     def take(self) -> tuple[int, Chunk] | None:
         """The next chunk that is ready, with the index of its reply."""

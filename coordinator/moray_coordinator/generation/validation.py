@@ -35,6 +35,7 @@ class Validator:
     defaults: Mapping[str, Any]
     seeds: random.Random = field(default_factory=random.Random)  # For requests that have none.
     grammars: GrammarWriter = field(default_factory=GrammarWriter)
+    heeds_priority: bool = False
 
     async def validate(self, request: Request, context: int) -> list[ValidRequest]:
         """The `n` samples of each prompt in turn. `context` is the most tokens in a prompt and its reply."""
@@ -78,6 +79,8 @@ class Validator:
         _check_option_sizes(sampling, barred, replies)
         if (salt := own_cache_salt(sampling.cache_salt)) != sampling.cache_salt:
             sampling = sampling.model_copy(update={"cache_salt": salt})
+        if sampling.priority and not self.heeds_priority:
+            sampling = sampling.model_copy(update={"priority": 0})
         stops = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self.eos_token_ids)
         label = _checked_request_id(request.request_id)
         return ValidRequest(

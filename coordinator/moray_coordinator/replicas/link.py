@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, RequestError
-from moray_coordinator.histogram import TOKEN_BOUNDS, Histogram
+from moray_coordinator.histogram import STEP_BOUNDS, Histogram
 from moray_coordinator.keyed_channel import KeyedChannel
 from moray_coordinator.replicas.generation import FinishReason, Generation
 from moray_coordinator.replicas.version import Version
@@ -42,7 +42,7 @@ class ReplicaLink:
         self.is_draining = False
         self.watchdog = watchdog
         self.generations: dict[int, Generation] = {}
-        self.step_tokens = Histogram(TOKEN_BOUNDS)
+        self.step_tokens = Histogram(STEP_BOUNDS)
         self._channel = channel
         self._stub = ReplicaStub(KeyedChannel(channel, secret))
         self._unsent: dict[int, Generation] = {}

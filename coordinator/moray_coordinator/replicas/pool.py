@@ -35,7 +35,7 @@ class ReplicaPool:
         self.moved_requests = 0
         self._max_open_requests = max_open_requests
         self._failover_seconds = failover_seconds
-        self._connected: list[ReplicaLink] = []  # Draining ones too.
+        self.connected: list[ReplicaLink] = []  # Draining ones too.
         self._pacer = Pacer()
         self._affinity = PrefixAffinity()
         self._blame = Blame()
@@ -62,14 +62,14 @@ class ReplicaPool:
 
     async def serve_on(self, link: ReplicaLink) -> str:
         """Routes requests to this replica until it is lost, and says why. Cancelled, it moves them too."""
-        self._connected.append(link)
+        self.connected.append(link)
         self._links_changed()
         try:
             cause = await link.run()
             self._record_loss(link, cause)
             return cause
         finally:
-            self._connected.remove(link)
+            self.connected.remove(link)
             self.moved_requests += len(link.generations)
             self.held.update(dict.fromkeys(link.generations.values(), time.monotonic()))
             link.generations.clear()
@@ -134,7 +134,7 @@ class ReplicaPool:
         """Every request ends here, however it ends. Safe to call twice."""
         self.open_generations.discard(generation)
         self.held.pop(generation, None)
-        for link in self._connected:
+        for link in self.connected:
             link.cancel(generation)
 
     def _record_loss(self, link: ReplicaLink, cause: str) -> None:
@@ -146,7 +146,7 @@ class ReplicaPool:
             generation.end(GenerationFailed(f"{losses} replicas died while running this request: {cause}"))
 
     def _links_changed(self) -> None:
-        self.links = [link for link in self._connected if not link.is_draining]
+        self.links = [link for link in self.connected if not link.is_draining]
         if self.links:
             self._info = min((link.info for link in self.links), key=lambda info: info.max_model_len)
         self._changed.set()
@@ -157,7 +157,7 @@ class ReplicaPool:
         for generation, since in list(self.held.items()):
             if self._place(generation):
                 del self.held[generation]
-            elif any(generation.tie.version in (None, link.version) for link in self._connected):
+            elif any(generation.tie.version in (None, link.version) for link in self.connected):
                 self.held[generation] = now  # Its deadline runs only while there is no replica.
             elif now - since >= self._failover_seconds:
                 del self.held[generation]
@@ -176,7 +176,7 @@ class ReplicaPool:
     def _place(self, generation: Generation) -> bool:
         links, tie = self.links, generation.tie
         if tie.version:
-            alike = [link for link in self._connected if link.version == tie.version]
+            alike = [link for link in self.connected if link.version == tie.version]
             links = [link for link in alike if not link.is_draining] or alike
         if is_suspect := self._blame.is_suspect(generation):
             links = list(filter(self._blame.can_try_on, links))

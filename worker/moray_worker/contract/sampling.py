@@ -125,6 +125,8 @@ class Sampling(BaseModel):
     """Only requests with the same salt share cached prefixes."""
     skip_prefix_cache: bool = False
     """Neither read the prefix cache nor add to it."""
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    """Lower goes first among those that wait, on a server with --scheduling-policy priority."""
 
     @property
     def truncates(self) -> bool:

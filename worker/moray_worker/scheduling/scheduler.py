@@ -1,9 +1,10 @@
 """Continuous batching: which tokens of which requests run in each step.
 
-Requests run in order of arrival. A step takes the next token of every running sequence, and fills the
-rest of its budget with prompt tokens. When pages run out the youngest sequence gives up what it holds,
-and later starts again from its tokens so far, like a new request. Either kind starts from the longest
-prefix that the prefix cache has, and the cache gives up its memory before any sequence has to.
+Requests run in order of priority, and then of arrival. A step takes the next token of every running
+sequence, and fills the rest of its budget with prompt tokens. When pages run out the youngest sequence
+gives up what it holds, and later starts again from its tokens so far, like a new request. Either kind
+starts from the longest prefix that the prefix cache has, and the cache gives up its memory before any
+sequence has to.
 
 Steps are planned before the previous step's tokens are known, so a row can run one step past its stop
 token; that step's token is dropped. A slot or page can be handed on while a step that uses it is still in
@@ -23,6 +24,7 @@ from moray_worker.scheduling.moves import Move, MoveKind
 from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
 from moray_worker.scheduling.prefix_cache.cache import Hit, PrefixCache
+from moray_worker.scheduling.priorities import Priorities
 from moray_worker.scheduling.sequence import SequenceState
 
 log = structlog.get_logger()
@@ -79,6 +81,7 @@ class Scheduler:
         self.steps = 0
         self.preemptions = 0
         self._vocab_size = vocab_size
+        self._priorities = Priorities()
 
     def submit(self, request: Request) -> Ending | None:
         """Queues the request, or says why it ends at once."""
@@ -97,6 +100,7 @@ class Scheduler:
                 self.waiting.move_to_end(each.id, last=False)
         else:
             self.waiting[request.id] = sequence
+            self._priorities.add(sequence)
         if request.adjusts:
             self.adjusted.add(request.id)
         self.cache.announce(sequence)
@@ -195,9 +199,9 @@ class Scheduler:
         return None
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        """In order of arrival, but past those whose prefix a running sequence is about to provide."""
+        """In their order, but past those whose prefix a running sequence is about to provide."""
         admitted = []
-        for sequence in islice(self.waiting.values(), _MOST_CONSIDERED):
+        for sequence in islice(self._priorities.order(self.waiting), _MOST_CONSIDERED):
             # A preempted sequence first has to learn its last token, which its old slot held.
             if not draft.budget or len(self.running) == self.limits.sequences or sequence.in_flight:
                 break
@@ -206,9 +210,10 @@ class Scheduler:
             if not self._has_pages_for(sequence, hit, draft.builder):
                 break
             self._admit(sequence, hit, draft)
-            admitted.append(sequence.id)
-        for request_id in admitted:
-            del self.waiting[request_id]
+            admitted.append(sequence)
+        for sequence in admitted:
+            del self.waiting[sequence.id]
+            self._priorities.note_admission(sequence)
 
     def _has_pages_for(self, sequence: SequenceState, hit: Hit, builder: PlanBuilder) -> bool:
         pages = pages_for(len(sequence.tokens))
@@ -294,6 +299,7 @@ class Scheduler:
 
     def _end(self, sequence: SequenceState, corrupt: bool = False) -> None:
         sequence.ended = True
+        self._priorities.discard(sequence)
         self.adjusted.discard(sequence.id)
         self.cache.end(sequence, corrupt)
         self._release(sequence)

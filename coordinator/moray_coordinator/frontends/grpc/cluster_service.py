@@ -48,7 +48,9 @@ class ClusterService:
     async def _allow(self, action: str, context: ServicerContext) -> None:
         if not self._access.is_admin(authorization_in(context.invocation_metadata())):
             remedy = "" if self._access.admin_key else ", and this server was started without one"
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{action} needs the --admin-key{remedy}")
+            cause = f"{action} needs the --admin-key{remedy}"
+            self._coordinator.calls.note("grpc", "PERMISSION_DENIED", cause)
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, cause)
         if self._coordinator.pool.stopping:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 

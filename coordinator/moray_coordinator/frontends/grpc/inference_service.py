@@ -9,6 +9,7 @@ import grpc
 from grpc.aio import ServicerContext
 
 from moray_coordinator import __version__
+from moray_coordinator.caller import trace_headers
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
 from moray_coordinator.frontends.grpc.inference_messages import prompt_from, request_from, response_from
@@ -31,11 +32,22 @@ Handler = Callable[[Any, Any, ServicerContext], Awaitable[Any]]
 def errors_as_status(handler: Handler) -> Handler:
     @functools.wraps(handler)
     async def handle(service: Any, message: Any, context: ServicerContext) -> Any:
+        coordinator, status, refusal = service._coordinator, grpc.StatusCode.UNKNOWN, None
+        if coordinator.metrics.watchers:
+            trace_headers.set(dict(context.invocation_metadata() or ()))
         try:
-            return await handler(service, message, context)
+            response = await handler(service, message, context)
+            status = grpc.StatusCode.OK
+            return response
+        except asyncio.CancelledError:
+            status = grpc.StatusCode.CANCELLED
+            raise
         except RequestError as error:
-            service._coordinator.metrics.count_failure(error)
-            await context.abort(error.among(_STATUS_CODES), str(error))
+            coordinator.metrics.count_failure(error)
+            status, refusal = error.among(_STATUS_CODES), error
+            await context.abort(status, str(error))
+        finally:
+            coordinator.calls.note(f"grpc/{handler.__name__}", status.name, refusal)
 
     return handle
 

@@ -47,7 +47,7 @@ async def serve_grpc(
     cluster: ClusterService | None = None,
 ) -> AsyncIterator[str]:
     """Yields the address. Health is SERVING while the pool is ready, and always for the name `liveness`."""
-    server = grpc.aio.server(options=_OPTIONS, interceptors=access.grpc_guards())
+    server = grpc.aio.server(options=_OPTIONS, interceptors=access.grpc_guards(coordinator.calls))
     health_service = health.aio.HealthServicer()
     await health_service.set("liveness", health_pb2.HealthCheckResponse.SERVING)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(coordinator), server)
@@ -59,6 +59,7 @@ async def serve_grpc(
         others.append(cluster_pb2.DESCRIPTOR.services_by_name["Cluster"].full_name)
     reflection.enable_server_reflection([*names, *others], server)
     address = _listen(server, host, port, access.tls)
+    coordinator.grpc_port = coordinator.grpc_port or int(address.rpartition(":")[2])
     reporting = asyncio.create_task(_report_health(health_service, coordinator.pool, names))
     try:
         await server.start()

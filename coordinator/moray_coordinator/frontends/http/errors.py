@@ -25,11 +25,14 @@ STATUSES = {
     Unavailable: 503,
 }
 
+REFUSAL = web.RequestKey("refusal", object)
+
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 def error_response(call: web.Request, status: int, cause: RequestError | str) -> web.Response:
+    call[REFUSAL] = cause
     shape = anthropic_error if is_anthropic(call) else openai_error
     return json_response(shape(status, cause), status)
 

@@ -7,7 +7,7 @@ from moray_coordinator.frontends.access import KEY_REFUSAL, Access
 from moray_coordinator.frontends.http.errors import error_response
 
 _PROBES = ("/health", "/live")
-_WITHOUT_KEY = ("/metrics",)
+_WITHOUT_KEY = ("/", "/metrics")
 
 
 def make_guard(access: Access, root_path: str) -> Middleware:

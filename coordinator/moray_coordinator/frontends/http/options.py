@@ -34,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
 }
 _HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "priority", "prediction", "safety_identifier"),
+    *("user", "metadata", "store", "service_tier", "prediction", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "spaces_between_special_tokens", "max_tool_calls"),
     "guided_decoding_backend",
 }

@@ -1,5 +1,6 @@
 """The HTTP server: its limits, its routes, and what becomes of their errors."""
 
+import asyncio
 import logging
 import resource
 from collections.abc import AsyncIterator, Iterable
@@ -11,12 +12,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from moray_coordinator.caller import trace_headers
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import RequestError
 from moray_coordinator.frontends.access import OPEN, Access
 from moray_coordinator.frontends.anthropic import messages
 from moray_coordinator.frontends.http.body import COORDINATOR, MAX_BODY_BYTES
-from moray_coordinator.frontends.http.errors import STATUSES, error_response
+from moray_coordinator.frontends.http.errors import REFUSAL, STATUSES, error_response
+from moray_coordinator.frontends.http.front_page import front_page_route
 from moray_coordinator.frontends.http.guard import make_guard
 from moray_coordinator.frontends.http.openapi import openapi_route
 from moray_coordinator.frontends.openai import chat, completions, service
@@ -47,13 +50,14 @@ async def serve_http(
     _raise_open_file_limit()
     root_path = f"/{root_path.strip('/')}".rstrip("/")
     app = web.Application(
-        client_max_size=MAX_BODY_BYTES, middlewares=[make_guard(access, root_path), _errors_as_json]
+        client_max_size=MAX_BODY_BYTES, middlewares=[_noted, make_guard(access, root_path), _errors_as_json]
     )
     app[COORDINATOR] = coordinator
     app[responses.STORE] = ResponseStore(response_store_mib * 2**20)
     routes = [
         route for module in (completions, chat, responses, messages, service) for route in module.routes
     ]
+    routes.append(front_page_route(root_path))
     _add_routes(app, [*routes, openapi_route(routes, root_path)], root_path)
     app.on_response_prepare.extend([_echo_request_id, access.browsers.add_cors_headers])
     runner = web.AppRunner(
@@ -84,6 +88,24 @@ def _add_routes(app: web.Application, routes: Iterable[Any], root_path: str) -> 
     for route in routes:
         for root in {"", root_path}:
             app.add_routes([web.route(route.method, root + route.path, route.handler, **route.kwargs)])
+
+
+@web.middleware
+async def _noted(call: web.Request, handler: Handler) -> web.StreamResponse:
+    trace_headers.set(call.headers)
+    status = 500
+    try:
+        response = await handler(call)
+        status = response.status
+        return response
+    except asyncio.CancelledError:
+        status = 499
+        raise
+    finally:
+        resource, about = call.match_info.route.resource, {"request_id": call.headers.get("X-Request-Id")}
+        route = resource.canonical if resource else "other"  # Paths are the client's, and would be endless.
+        refusal = None if route.endswith("/health") else call.get(REFUSAL)  # A probe is no refusal.
+        call.app[COORDINATOR].calls.note(route, str(status), refusal, client=call.remote, **about)
 
 
 @web.middleware
