@@ -100,6 +100,21 @@ def test_a_reply_cut_at_any_token_can_be_sent_back(thinker):
         ).input_tokens
 
 
+def test_the_sdks_tool_runner_sends_the_whole_conversation(thinker):
+    @anthropic.beta_tool
+    def weather(city: str, days: int) -> str:
+        """The forecast."""
+        thinker.will_say("</think>Wet.<|im_end|>")
+        return "Rain"
+
+    thinker.will_say(f"</think>{CALL}<|im_end|>")
+    runner = thinker.anthropic.beta.messages.tool_runner(
+        model="tiny", messages=HELLO, max_tokens=400, tools=[weather]
+    )
+    assert shown(runner.until_done()) == [("text", "Wet.")]
+    assert all(text in thinker.last_prompt() for text in ("[weather]", "Hi", "Oslo", "Rain"))
+
+
 def test_stop_sequences_and_a_prefilled_reply(thinker):
     thinker.will_say("one, two; three<|im_end|>")
     message = ask(

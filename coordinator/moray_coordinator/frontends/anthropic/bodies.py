@@ -70,6 +70,10 @@ class MessagesPrompt(Body):
     context_management: Any = None
     """Not applied: the model sees all that was sent."""
 
+    def model_post_init(self, context: Any) -> None:
+        if "thread" in self.others:
+            raise InvalidRequest("thread", "is not supported: send the whole conversation each time")
+
     def chat(self) -> Chat:
         messages, choice = list(chat_messages(self.system, self.messages)), self.tool_choice
         is_prefilled = self.messages[-1].role == "assistant" and not messages[-1]["tool_calls"]
@@ -98,7 +102,7 @@ class MessagesRequest(Generating, MessagesPrompt):
         return Constraint("json_schema", layout.definition, "output_config.format") if layout else None
 
     def options(self) -> dict[str, Any]:
-        if unfit := sorted(self.others.keys() & {"n", "logprobs", "prompt_logprobs"}):
+        if unfit := sorted(self.others.keys() & {"n", "logprobs", "prompt_logprobs", "compaction"}):
             raise InvalidRequest(unfit[0], "is not supported in messages")
         # Some models have no switch, and can only have their thoughts closed at once.
         budget = self.thinking and (0 if self.thinking.type == "disabled" else self.thinking.budget_tokens)

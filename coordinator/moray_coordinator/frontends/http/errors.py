@@ -58,4 +58,7 @@ def anthropic_error(status: int, cause: RequestError | str) -> dict[str, Any]:
     if isinstance(cause, ContextOverflow):
         cause = f"prompt is too long: {cause.tokens} tokens > {cause.context - 1} maximum"
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(cause)}}
+    error: dict[str, Any] = {"type": kind, "message": str(cause)}
+    if getattr(cause, "field", None) == "thread":  # On this code the SDK's tool runner does without one.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
