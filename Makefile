@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: soak check-extras check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
+.PHONY: fuzz soak check-extras check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -41,9 +41,15 @@ conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
 .conformance/llama.cpp/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.conformance/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
-# Ten minutes of load on CPU, while ranks are killed and frozen.
+# Hostile requests, and then ten minutes of load on CPU while ranks are killed and frozen.
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.end_to_end.soak $(ARGS)
+
+# Ten minutes for each harness in tests/fuzz. A finding is saved as crash-*, and ends the run.
+FUZZ ?= $(basename $(notdir $(wildcard tests/fuzz/[a-z]*.py)))
+fuzz: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet atheris
+	for harness in $(FUZZ); do $(BIN)/python -m tests.fuzz.$$harness -max_total_time=600 $(ARGS) || exit; done
 
 # Resolves all the extras together, as a clean install on a GPU host would, without installing them.
 check-extras: $(INSTALLED)

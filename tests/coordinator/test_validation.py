@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import random
 
 import pytest
 
@@ -8,6 +9,7 @@ from moray_coordinator.chat.conversation import Chat
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.request import Request
 from moray_coordinator.model import load_served_model
+from moray_coordinator.text import json_values
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.metadata import open_checkpoint
 
@@ -95,3 +97,16 @@ def test_defaults_come_from_generation_config(folder):
     path.write_text(json.dumps({"top_p": 2}))
     with pytest.raises(StartupError, match=r"generation_config\.json: top_p"):
         validate(folder)
+
+
+def test_values_are_counted_before_parsing_and_strings_hide_none(monkeypatch):
+    rng = random.Random(0)
+    monkeypatch.setattr(json_values, "_WINDOW", 7)
+    for _ in range(200):
+        texts = ["".join(rng.choices('\\"[{.e,a', k=rng.randint(8, 20))) for _ in range(rng.randint(1, 5))]
+        value, costly = [[text, 0.5, 7] for text in texts], 1 + 3 * len(texts)
+        monkeypatch.setattr(json_values, "MAX_COSTLY_VALUES", costly)
+        assert json_values.parse_json("body", json.dumps(value)) == value
+        monkeypatch.setattr(json_values, "MAX_COSTLY_VALUES", costly - 1)
+        with pytest.raises(InvalidRequest, match="holds over"):
+            json_values.parse_json("body", json.dumps(value))

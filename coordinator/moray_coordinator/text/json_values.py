@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from typing import Any
 
 from moray_coordinator.errors import InvalidRequest
@@ -12,7 +11,7 @@ MAX_VALUES = 2**21
 MAX_COSTLY_VALUES = 2**19  # All but whole numbers and nulls.
 
 _CONTAINERS = frozenset((dict, list))
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_WINDOW = 2**16
 
 
 def parse_json(field: str, text: str) -> Any:
@@ -45,11 +44,20 @@ def checked_json(field: str, value: Any, most_bytes: int) -> str:
 
 def _check_counts(field: str, text: str) -> None:
     """Before parsing, since three bytes of text can become sixty of memory."""
-    outside, strings = _STRING.subn("", text, MAX_COSTLY_VALUES + 1)
-    if strings + sum(map(outside.count, "[{.eE")) > MAX_COSTLY_VALUES:
-        raise InvalidRequest(field, f"holds over {MAX_COSTLY_VALUES} values other than whole numbers")
-    if outside.count(",") >= MAX_VALUES:
-        raise InvalidRequest(field, f"holds over {MAX_VALUES} values")
+    quotes = costly = commas = 0
+    window = ""
+    for start in range(0, len(text), _WINDOW):
+        half_escape = "\\" * window.endswith("\\")
+        window = (half_escape + text[start : start + _WINDOW]).replace("\\\\", "").replace('\\"', "")
+        pieces = window.split('"')
+        outside_strings = "".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
+        costly += sum(map(outside_strings.count, "[{.eE"))
+        commas += outside_strings.count(",")
+        if costly + quotes // 2 > MAX_COSTLY_VALUES:
+            raise InvalidRequest(field, f"holds over {MAX_COSTLY_VALUES} values other than whole numbers")
+        if commas >= MAX_VALUES:
+            raise InvalidRequest(field, f"holds over {MAX_VALUES} values")
 
 
 def _check_nesting(field: str, value: Any) -> None:

@@ -18,6 +18,7 @@ from tests.end_to_end.soak.clients import SECRET_PROMPT, Clients, make_cases
 from tests.end_to_end.soak.verdicts import check_flat_memory, check_near_tie
 from tests.end_to_end.watching import GREEDY, events_in, status_of
 from tests.support.checkpoints import write_checkpoint
+from tests.support.hostile import hostile_requests
 from tests.support.oracle import Oracle
 from tests.waiting import wait_until
 
@@ -80,6 +81,19 @@ async def sample_memory(server, seconds):
     return samples
 
 
+async def send_hostile_requests(server, session, clients, expected):
+    """Each at its size and at ten times that, while a few clients go on checking their replies."""
+    outcomes, stopping, vocab_size = {}, asyncio.Event(), server.client.model_info().vocab_size
+    async with asyncio.TaskGroup() as tasks:
+        for number in range(CLIENTS // 16):
+            tasks.create_task(clients.keep_asking(number, expected, stopping))
+        for times in (1, 10):
+            for name, make in hostile_requests(times, vocab_size).items():
+                outcomes[f"{name} x {times}"] = (await make().send(session))[:100]
+        stopping.set()
+    return outcomes
+
+
 async def run_load(server, seconds, report):
     cases = make_cases(int(24 + seconds / 4), server.client.model_info().vocab_size)
     http_options = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": aiohttp.ClientTimeout(300)}
@@ -89,6 +103,8 @@ async def run_load(server, seconds, report):
     ):
         clients, stopping = Clients(grpc_client, session), asyncio.Event()
         expected = dict(zip(cases, await asyncio.gather(*map(clients.ask, cases)), strict=True))
+        if seconds >= 300:  # They take minutes on CPU, and tests/api/test_hostile.py has the quick ones.
+            report["hostile"] = await send_hostile_requests(server, session, clients, expected)
         assert not events_in(server.log(), "replica lost")
         ranks = (1,) if seconds < 300 else (0, 1)
         report["pause_seconds"] = [

@@ -117,7 +117,7 @@ class Job:
 
 def serve_forks(work: Callable[[Job], None]) -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the jobs.
+    signal.signal(signal.SIGCHLD, _reap)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
@@ -126,3 +126,9 @@ def serve_forks(work: Callable[[Job], None]) -> None:
                     work(Job(connection))
                 finally:
                     os._exit(0)
+
+
+def _reap(*_: object) -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

@@ -59,12 +59,12 @@ def make_masks(tokenizer: LLTokenizer, job: Job) -> None:
     saved = _MOST_SAVED_SECONDS
     matchers: dict[int, LLMatcher] = {}
     for kind, request_id, payload in frames:
-        tokens = array("i", payload).tolist()
-        saved = min(saved + allowance, _MOST_SAVED_SECONDS) + _SECONDS_PER_TOKEN_READ * len(tokens)
-        job.limit_seconds(saved)
         if kind == END:
             matchers.pop(request_id, None)
             continue
+        tokens = array("i", payload).tolist()
+        saved = min(saved + allowance, _MOST_SAVED_SECONDS) + _SECONDS_PER_TOKEN_READ * len(tokens)
+        job.limit_seconds(saved)
         started = time.thread_time()
         if request_id not in matchers:
             job.limit_memory(_MEMORY_BYTES + _MEMORY_BYTES_PER_REQUEST * len(matchers))
@@ -74,6 +74,7 @@ def make_masks(tokenizer: LLTokenizer, job: Job) -> None:
         mask = matcher.compute_bitmask()
         cost = time.thread_time() - started
         saved = max(0, saved - cost)
+        job.limit_seconds(_COMPILE_SECONDS)  # Whoever asks next would be blamed for a death from here on.
         if problem := _problem_with(matcher):
             job.send(Frame(PROBLEM, request_id, problem.encode()))
         else:

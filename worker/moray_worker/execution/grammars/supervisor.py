@@ -55,8 +55,10 @@ class Grammars:
             idle = [each for each in self._jobs if not each.matchers and each is not job]
             if not job.matchers and (job.asked or matcher.problem):
                 self._close(job)  # What it is working on is for nobody.
-            elif not job.matchers and len(idle) >= _MOST_IDLE_JOBS:
-                self._close(idle[0])
+            elif not job.matchers:
+                job.exchange()  # So that it frees what its requests held.
+                if len(idle) >= _MOST_IDLE_JOBS:
+                    self._close(idle[0])
 
     def cancel_all(self) -> None:
         self._scheduler.cancel_all()
@@ -102,6 +104,7 @@ class Grammars:
         for job in self._jobs:
             if len(job.matchers) < _MOST_REQUESTS_IN_A_JOB and job.grammar == request.grammar:
                 self._jobs.remove(job)
+                job.exchange()  # If it died while idle, this request is not to blame.
                 break
         else:
             job = GrammarJob(self._forks, request.grammar)
