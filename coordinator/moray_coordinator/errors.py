@@ -65,7 +65,7 @@ def checked(model: type[_Model], values: Mapping[str, Any], **context: Any) -> _
     except ValidationError as error:
         # Of a union's members, the one that got furthest is the one that was meant.
         first, *others = error.errors(include_url=False)
-        fault = max([first, *(each for each in others if each["loc"][0] == first["loc"][0])], key=_depth)
+        fault = max([first, *(each for each in others if each["loc"][0] == first["loc"][0])], key=_progress)
     field, *steps = fault["loc"]
     problem = re.sub(r"^\w+ should", "must", fault["msg"].removeprefix("Value error, "))
     if fault["type"] == "missing":
@@ -83,5 +83,5 @@ def checked(model: type[_Model], values: Mapping[str, Any], **context: Any) -> _
     raise InvalidRequest(f"{field!s:.100}", problem[:300], within)
 
 
-def _depth(fault: Any) -> int:
-    return len(fault["loc"])
+def _progress(fault: Any) -> tuple[int, bool]:
+    return len(fault["loc"]), not fault["type"].endswith("_type")

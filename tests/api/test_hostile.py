@@ -101,6 +101,15 @@ def test_a_calls_replies_count_together(plain, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+def test_earlier_calls_arguments_are_counted_together_before_they_are_parsed(plain):
+    cut, dense = (
+        {"function": {"name": "f", "arguments": text}} for text in ('{"', json.dumps({"a": [[]] * 10**5}))
+    )
+    messages = [{"role": "assistant", "tool_calls": [cut, *[dense] * 6]}]
+    error = requests.post(f"{plain.url}/v1/chat/completions", json={"messages": messages}).json()["error"]
+    assert error["message"].startswith("messages holds over 524288 values")
+
+
 def test_random_schemas_and_grammars_are_obeyed_or_refused(real_thinker):
     def ask(seed):
         constraint = grammars.constraint(random.Random(seed))

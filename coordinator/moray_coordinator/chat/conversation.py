@@ -1,13 +1,14 @@
 """Checks a chat, and puts its messages and tools in the shape that templates read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from moray_coordinator.chat.tools import TOOL_NAME, Tool
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.text.json_values import checked_json, parse_json
+from moray_coordinator.text.json_values import check_counts, checked_json, parse_json
 
 MAX_MESSAGES = 16384
 MAX_CALLS = 2**15
@@ -92,6 +93,7 @@ def check_chat(chat: Chat) -> Conversation:
     calls = [each.get("tool_calls") for each in given if isinstance(each, dict)]
     if sum(len(each) for each in calls if isinstance(each, Sequence)) > MAX_CALLS:
         raise InvalidRequest("messages", f"hold more than {MAX_CALLS} tool calls")
+    check_counts("messages", _written_arguments(calls))
     messages = [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
     if chat.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
         raise InvalidRequest("continue_final_message", "needs the assistant's text as the last message")
@@ -109,6 +111,13 @@ def check_chat(chat: Chat) -> Conversation:
         add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
         continue_final_message=chat.continue_final_message,
     )
+
+
+def _written_arguments(calls: list[Any]) -> Iterator[str]:
+    for call in chain.from_iterable(each for each in calls if isinstance(each, Sequence)):
+        match call:
+            case {"function": {"arguments": str(written)}}:
+                yield written
 
 
 def _list(field: str, value: Any, least: int, most: int) -> Sequence[Any]:

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from moray_coordinator.errors import InvalidRequest
@@ -17,7 +19,7 @@ _WINDOW = 2**16
 def parse_json(field: str, text: str) -> Any:
     is_long = len(text) > MAX_COSTLY_VALUES
     if is_long:
-        _check_counts(field, text)
+        check_counts(field, [text])
     try:
         # Other threads get their turn only while Python code runs, which this lambda is.
         whole = (lambda digits: int(digits)) if is_long else None
@@ -42,22 +44,27 @@ def checked_json(field: str, value: Any, most_bytes: int) -> str:
     return text
 
 
-def _check_counts(field: str, text: str) -> None:
-    """Before parsing, since three bytes of text can become sixty of memory."""
-    quotes = costly = commas = 0
-    window = ""
+def check_counts(field: str, texts: Iterable[str]) -> None:
+    """Of JSON texts together. It comes before parsing, where three bytes can become sixty of memory."""
+    costly = commas = 0
+    for outside, quotes in chain.from_iterable(map(_outside_strings, texts)):
+        costly += quotes + 2 * sum(map(outside.count, "[{.eE"))  # In halves, as a string has two quotes.
+        commas += outside.count(",")
+        if costly > 2 * MAX_COSTLY_VALUES:
+            raise InvalidRequest(field, f"holds over {MAX_COSTLY_VALUES} values other than whole numbers")
+        if commas >= MAX_VALUES:
+            raise InvalidRequest(field, f"holds over {MAX_VALUES} values")
+
+
+def _outside_strings(text: str) -> Iterator[tuple[str, int]]:
+    """For each window of the text: what is in no string, and how many quotes there are."""
+    window, quotes = "", 0
     for start in range(0, len(text), _WINDOW):
         half_escape = "\\" * window.endswith("\\")
         window = (half_escape + text[start : start + _WINDOW]).replace("\\\\", "").replace('\\"', "")
         pieces = window.split('"')
-        outside_strings = "".join(pieces[quotes % 2 :: 2])
+        yield "".join(pieces[quotes % 2 :: 2]), len(pieces) - 1
         quotes += len(pieces) - 1
-        costly += sum(map(outside_strings.count, "[{.eE"))
-        commas += outside_strings.count(",")
-        if costly + quotes // 2 > MAX_COSTLY_VALUES:
-            raise InvalidRequest(field, f"holds over {MAX_COSTLY_VALUES} values other than whole numbers")
-        if commas >= MAX_VALUES:
-            raise InvalidRequest(field, f"holds over {MAX_VALUES} values")
 
 
 def _check_nesting(field: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.generation.reply import Reply
 from moray_coordinator.generation.request import Chunk, Prompt, Request
 from moray_coordinator.text.grammar import ANY_OBJECT, MAX_CONSTRAINT_BYTES, Constraint
-from moray_coordinator.text.json_values import parse_json
+from moray_coordinator.text.json_values import check_counts, parse_json
 from moray_protos import inference_pb2 as pb
 from moray_worker.contract.request import Logprobs
 from moray_worker.contract.sampling import options_in
@@ -54,11 +54,12 @@ def prompt_from(message: Any) -> Prompt:
 def _chat(chat: pb.Chat) -> Chat:
     fields = {field.name: value for field, value in chat.ListFields()}
     # Two bytes make an empty item, so no more are read than it takes to pass each limit.
-    messages = chat.messages[: MAX_MESSAGES + 1]
+    messages, tools = chat.messages[: MAX_MESSAGES + 1], chat.tools[: MAX_TOOLS + 1]
     if sum(len(message.tool_calls) for message in messages) > MAX_CALLS:
         raise InvalidRequest("messages", f"hold more than {MAX_CALLS} tool calls")
     fields["messages"] = list(map(_chat_message, messages))
-    fields["tools"] = [_tool(index, tool) for index, tool in enumerate(chat.tools[: MAX_TOOLS + 1])]
+    check_counts("tools", (tool.parameters for tool in tools))
+    fields["tools"] = [_tool(index, tool) for index, tool in enumerate(tools)]
     if "tool_name" in fields:
         fields["tool_choice"] = NamedTool(fields.pop("tool_name"))
     if chat.chat_template_kwargs:

@@ -1,6 +1,6 @@
 """The fields that OpenAI's routes share."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
 
@@ -8,9 +8,10 @@ from moray_coordinator.chat.conversation import AllowedTools, Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.http.body import Body, Object
 from moray_coordinator.frontends.http.options import Generating
-from moray_coordinator.text.grammar import ANY_OBJECT, Constraint
+from moray_coordinator.text.grammar import ANY_OBJECT, MAX_CONSTRAINT_BYTES, Constraint
 from moray_coordinator.text.json_values import parse_json
 
+_Schema = dict[str, Any] | Annotated[str, Field(max_length=MAX_CONSTRAINT_BYTES)]
 _KINDS: dict[str, Any] = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 
@@ -31,7 +32,7 @@ class ResponseFormat(Object):
 
 
 class StructuredOutputs(Object):
-    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_schema: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: SkipValidation[list[str] | None] = None
@@ -42,7 +43,7 @@ class StructuredOutputs(Object):
 class Constrained(Generating):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: dict[str, Any] | str | None = None
+    guided_json: _Schema | None = None
     guided_regex: str | None = None
     guided_choice: SkipValidation[list[str] | None] = None
     guided_grammar: str | None = None
