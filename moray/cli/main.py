@@ -19,6 +19,7 @@ from moray.cli import (
     node,
     plan,
     reload,
+    run_batch,
     scale,
     serve,
     status,
@@ -35,6 +36,7 @@ _COMMANDS = {
     "serve": serve,
     "generate": generate,
     "chat": chat,
+    "run-batch": run_batch,
     "status": status,
     "scale": scale,
     "reload": reload,
@@ -48,7 +50,11 @@ _COMMANDS = {
 }
 
 # Moray forks only to run another program, where these libraries' fork handlers just warn or hang.
-_ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR", "TOKENIZERS_PARALLELISM": "false"}
+PROCESS_ENVIRONMENT = {
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    "GRPC_VERBOSITY": "ERROR",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,7 +84,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     arguments = build_parser().parse_args()
-    for name, value in _ENVIRONMENT.items():
+    for name, value in PROCESS_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
         load_environment()

@@ -3,11 +3,13 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
+from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
 from moray._client import DEFAULT_ADDRESS
@@ -135,11 +137,12 @@ def running_server_address(arguments: argparse.Namespace) -> str | None:
 
 
 @asynccontextmanager
-async def own_server(settings: ServerSettings) -> AsyncIterator["Server"]:
+async def own_server(settings: ServerSettings, key: str = "") -> AsyncIterator["Server"]:
     """A server for this command alone, which never collides with the one that `moray serve` runs."""
     from moray_coordinator.server import running_server
 
     private: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "grpc": False}
-    private |= {"api_key": [], "ssl_certfile": None, "ssl_keyfile": None, "shutdown_timeout": 0}
+    private |= {"ssl_certfile": None, "ssl_keyfile": None, "published_host": None, "shutdown_timeout": 0}
+    private |= {"api_key": [SecretStr(key)] if key else [], "max_concurrent_requests": sys.maxsize}
     async with running_server(settings.model_copy(update=private)) as server:
         yield server

@@ -2,6 +2,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import operator
 import os
 import tempfile
 import time
@@ -13,6 +14,7 @@ import aiohttp
 import psutil
 
 import moray
+from tests.cli.running import run_moray
 from tests.end_to_end.live_server import LiveServer
 from tests.end_to_end.soak.clients import SECRET_PROMPT, Clients, make_cases
 from tests.end_to_end.soak.verdicts import check_flat_memory, check_near_tie
@@ -24,6 +26,7 @@ from tests.waiting import wait_until
 
 CLIENTS = 64
 KEY = "a-key-that-must-stay-out-of-the-log"
+ADMIN_KEY = "another-key-that-must-stay-out-of-the-log"
 SECONDS_BETWEEN_FAULTS = 24
 LONGEST_PAUSE_SECONDS = 2
 FAULTS = [("kill", 0), ("suspend", 1), ("kill", 1), ("suspend", 0)]
@@ -31,8 +34,19 @@ FAULTS = [("kill", 0), ("suspend", 1), ("kill", 1), ("suspend", 0)]
 FLAGS = ["--device", "cpu", "-tp", 2, "-dp", 2, "--kv-cache-tokens", 2048, "--rank-timeout-seconds", 5]
 
 
-def ready_replicas(server):
-    return [replica for replica in status_of(server.address, KEY).replicas if replica.state == "ready"]
+def ready_replicas(server, states=("ready",)):
+    return [replica for replica in status_of(server.address, KEY).replicas if replica.state in states]
+
+
+def reload(server, folder):
+    run_moray("reload", folder, "--wait", "--server", server.address, "--admin-key", ADMIN_KEY)
+
+
+async def keep_reloading(server, folders, stopping):
+    for count, folder in enumerate(itertools.cycle(folders)):
+        if len(folders) == 1 or stopping.is_set():
+            return count
+        await asyncio.to_thread(reload, server, folder)
 
 
 def pause_after_a_kill(server, rank):
@@ -59,12 +73,13 @@ async def cause_faults(server, stopping):
             await asyncio.sleep(max(0.5, due - time.monotonic()))
             if stopping.is_set():
                 return faults
-            ready = await asyncio.to_thread(ready_replicas, server)
-            victims = [each for each in ready if each.ranks[0].pid not in hurt]
+            ready = await asyncio.to_thread(ready_replicas, server, ("ready", "draining"))
+            victims = [each for each in ready if each.total_slots and each.ranks[0].pid not in hurt]
         victim = victims[turn % len(victims)]
         hurt.add(victim.ranks[0].pid)
-        getattr(psutil.Process(victim.ranks[rank].pid), action)()
-        faults[action] += 1
+        with suppress(psutil.NoSuchProcess):  # A reload has just removed it.
+            getattr(psutil.Process(victim.ranks[rank].pid), action)()
+            faults[action] += 1
 
 
 async def sample_memory(server, seconds):
@@ -94,7 +109,7 @@ async def send_hostile_requests(server, session, clients, expected):
     return outcomes
 
 
-async def run_load(server, seconds, report):
+async def run_load(server, folders, seconds, report):
     cases = make_cases(int(24 + seconds / 4), server.client.model_info().vocab_size)
     http_options = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": aiohttp.ClientTimeout(300)}
     async with (
@@ -102,7 +117,11 @@ async def run_load(server, seconds, report):
         aiohttp.ClientSession(server.url, **http_options) as session,
     ):
         clients, stopping = Clients(grpc_client, session), asyncio.Event()
-        expected = dict(zip(cases, await asyncio.gather(*map(clients.ask, cases)), strict=True))
+        undisturbed = [await asyncio.gather(*map(clients.ask, cases))]
+        for folder in folders[1:]:
+            await asyncio.to_thread(reload, server, folder)
+            undisturbed.append(await asyncio.gather(*map(clients.ask, cases)))
+        expected = dict(zip(cases, zip(*undisturbed, strict=True), strict=True))
         if seconds >= 300:  # They take minutes on CPU, and tests/api/test_hostile.py has the quick ones.
             report["hostile"] = await send_hostile_requests(server, session, clients, expected)
         assert not events_in(server.log(), "replica lost")
@@ -114,10 +133,14 @@ async def run_load(server, seconds, report):
             for number in range(CLIENTS):
                 tasks.create_task(clients.keep_asking(number, expected, stopping))
             faults = tasks.create_task(cause_faults(server, stopping))
+            reloads = tasks.create_task(keep_reloading(server, folders, stopping))
             memory = await sample_memory(server, seconds)
             stopping.set()
     report |= {"requests": dict(sorted(clients.counts.items())), "faults": faults.result()}
-    return memory, [(case, expected[case][0], tokens) for case, tokens in clients.differences]
+    report |= {"reloads": reloads.result(), "replies_by_version": clients.by_version}
+    return memory, [
+        (case, [ids for ids, _ in expected[case]], tokens) for case, tokens in clients.differences
+    ]
 
 
 def is_at_rest(server):
@@ -128,15 +151,15 @@ def is_at_rest(server):
     )
 
 
-def soak(folder, seconds, report):
-    environment = {"MORAY_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
-    with LiveServer(folder, *FLAGS, "--log-level", "debug", environment=environment) as server:
+def soak(folders, seconds, report):
+    environment = {"MORAY_API_KEY": KEY, "MORAY_ADMIN_KEY": ADMIN_KEY, "OMP_NUM_THREADS": "1"}
+    with LiveServer(folders[0], *FLAGS, "--log-level", "debug", environment=environment) as server:
         server.wait_until_serving(KEY)
-        memory, differences = asyncio.run(run_load(server, seconds, report))
+        memory, differences = asyncio.run(run_load(server, folders, seconds, report))
         faults = report["faults"].total()
-        wait_until(
-            lambda: len(events_in(server.log(), "replica lost")) >= faults + len(report["pause_seconds"])
-        )
+        # A reload may remove a frozen replica before it is missed.
+        fewest_losses = faults // len(folders) + len(report["pause_seconds"])
+        wait_until(lambda: len(events_in(server.log(), "replica lost")) >= fewest_losses)
         wait_until(lambda: is_at_rest(server), seconds=300)
         wait_until(lambda: len(server.ranks()) == 4)
         log = server.log()
@@ -145,11 +168,14 @@ def soak(folder, seconds, report):
     report["different_replies"] = len(differences)
     assert faults >= seconds // 30 and report["requests_moved"] > len(losses)
     assert max(report["pause_seconds"]) < LONGEST_PAUSE_SECONDS
-    assert KEY not in log and SECRET_PROMPT not in log
+    assert all(report["replies_by_version"][number] for number in range(len(folders)))
+    assert KEY not in log and ADMIN_KEY not in log and SECRET_PROMPT not in log
     report["memory_mib"] = check_flat_memory(memory)
-    oracle = Oracle(folder) if differences else None
-    for difference in differences:
-        check_near_tie(oracle, *difference)
+    oracles = list(map(Oracle, folders)) if differences else []
+    for case, expected, tokens in differences:
+        agreed = [sum(itertools.takewhile(bool, map(operator.eq, each, tokens))) for each in expected]
+        version = agreed.index(max(agreed))
+        check_near_tie(oracles[version], case, expected[version], tokens)
 
 
 def main():
@@ -159,8 +185,13 @@ def main():
     arguments, report = parser.parse_args(), {}
     try:
         with tempfile.TemporaryDirectory() as folder, open(arguments.log, "w") as log, redirect_stdout(log):
-            tiny = write_checkpoint(Path(folder), "nemotron-h", max_position_embeddings=2048)
-            soak(tiny, arguments.seconds, report)
+            folders = [
+                write_checkpoint(
+                    Path(folder, str(seed)), "nemotron-h", seed=seed, max_position_embeddings=2048
+                )
+                for seed in range(2 if arguments.seconds >= 300 else 1)  # A reload takes most of a minute.
+            ]
+            soak(folders, arguments.seconds, report)
     finally:
         print(json.dumps(report, indent=2))
 

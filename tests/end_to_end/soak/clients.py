@@ -41,6 +41,7 @@ class Clients:
     def __init__(self, grpc_client, session):
         self.counts = Counter()
         self.differences = set()  # Each a case, and the tokens that it gave.
+        self.by_version = Counter()  # Replies that only one version's undisturbed reply equals.
         self._grpc = grpc_client
         self._http = session
 
@@ -49,7 +50,7 @@ class Clients:
         return pieces[0]
 
     async def keep_asking(self, number, expected, stopping):
-        """Any failure of a good request is raised."""
+        """`expected` has each version's reply to each case. Any failure of a good request is raised."""
         rng, cases = random.Random(number), list(expected)
         while not stopping.is_set():
             [manner] = rng.choices(("streamed", "whole", "slow", "cancelled", "bad"), (10, 4, 2, 2, 2))
@@ -58,10 +59,10 @@ class Clients:
             if manner == "bad":
                 await self._ask_badly(protocol, rng.choice(([], [-1], [10**6], [7] * 5000)))
             else:
-                await self._ask_and_compare(protocol, manner, case, *expected[case])
+                await self._ask_and_compare(protocol, manner, case, expected[case])
             self.counts[f"{protocol} {manner}"] += 1
 
-    async def _ask_and_compare(self, protocol, manner, case, expected_tokens, expected_text):
+    async def _ask_and_compare(self, protocol, manner, case, expected):
         send = self._over_http if protocol == "http" else self._over_grpc
         tokens, text = [], ""
         async with aclosing(send(case, stream=manner != "whole")) as pieces:
@@ -70,13 +71,11 @@ class Clients:
                 if manner == "slow":
                     await asyncio.sleep(1)
                 elif manner == "cancelled":
-                    expected_tokens, expected_text = (
-                        expected_tokens[: len(tokens)],
-                        expected_text[: len(text)],
-                    )
+                    expected = [(ids[: len(tokens)], words[: len(text)]) for ids, words in expected]
                     break
-        if tokens == expected_tokens:
-            assert text == expected_text, (case, text, expected_text)
+        if versions := [number for number, (ids, _) in enumerate(expected) if ids == tokens]:
+            assert text in (expected[number][1] for number in versions), (case, text, expected)
+            self.by_version[versions[0]] += len(versions) == 1
         else:
             self.differences.add((case, tuple(tokens)))
 

@@ -69,6 +69,8 @@ class InferenceService:
         def join() -> pb.GenerateResponse:
             first, *others = map(response_from, range(len(chunks)), chunks, replies.all)
             first.more_replies.extend(others)
+            if message.return_prompt_token_ids:
+                first.prompt_token_ids.extend(replies.all[0].request.prompt)
             return first
 
         return await asyncio.to_thread(join) if has_many_logprobs(*chunks) else join()

@@ -91,21 +91,24 @@ def _add_routes(app: web.Application, routes: Iterable[Any], root_path: str) -> 
 
 
 @web.middleware
-async def _noted(call: web.Request, handler: Handler) -> web.StreamResponse:
-    trace_headers.set(call.headers)
+async def _noted(request: web.Request, handler: Handler) -> web.StreamResponse:
+    trace_headers.set(request.headers)
     status = 500
     try:
-        response = await handler(call)
+        response = await handler(request)
         status = response.status
         return response
     except asyncio.CancelledError:
         status = 499
         raise
     finally:
-        resource, about = call.match_info.route.resource, {"request_id": call.headers.get("X-Request-Id")}
+        resource, about = (
+            request.match_info.route.resource,
+            {"request_id": request.headers.get("X-Request-Id")},
+        )
         route = resource.canonical if resource else "other"  # Paths are the client's, and would be endless.
-        refusal = None if route.endswith("/health") else call.get(REFUSAL)  # A probe is no refusal.
-        call.app[COORDINATOR].calls.note(route, str(status), refusal, client=call.remote, **about)
+        refusal = None if route.endswith("/health") else request.get(REFUSAL)  # A probe is no refusal.
+        request.app[COORDINATOR].calls.note(route, str(status), refusal, client=request.remote, **about)
 
 
 @web.middleware

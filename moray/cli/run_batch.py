@@ -1,0 +1,61 @@
+import argparse
+import secrets
+import sys
+import time
+from pathlib import Path
+
+import structlog
+
+from moray.cli.server_flags import add_server_flags, own_server, settings_from
+from moray.offline.batch_files import Results, read_lines
+from moray_coordinator.settings import ServerSettings
+from moray_worker.contract.errors import StartupError
+
+HELP = "Answer a file of OpenAI's batch requests. Run it again to carry on after an interruption."
+
+log = structlog.get_logger()
+
+_CALLS_FOR_A_SLOT = 1.5  # So that a request is always waiting to take a slot that comes free.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for short, side, text in (("-i", "input", "A request a line."), ("-o", "output", "A result a line.")):
+        parser.add_argument(short, f"--{side}-file", type=Path, required=True, metavar="FILE", help=text)
+    add_server_flags(parser, positional_model=False)
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    settings = settings_from(arguments, {"response_store_mib": 0})
+    output = arguments.output_file
+    try:
+        with Results(output, read_lines(arguments.input_file, settings.model)) as results:
+            if results.rows:
+                log.info("resuming", rows=results.rows, lines=results.lines)
+            if results.rows < results.lines:
+                await _answer_the_rest(settings, arguments.input_file, results)
+            results.put_in_order()
+    except OSError as error:
+        raise StartupError(f"cannot finish {output}: {error}") from None
+
+
+async def _answer_the_rest(settings: ServerSettings, file: Path, results: Results) -> None:
+    from tqdm import tqdm
+
+    from moray.offline.batch import Batch
+
+    key, done_before, shows_bar = secrets.token_hex(32), results.rows, sys.stderr.isatty()
+    settings = settings.model_copy(update={"disable_log_stats": settings.disable_log_stats or shows_bar})
+    async with own_server(settings, key) as server:
+        slots = server.coordinator.pool.info.max_num_seqs * settings.data_parallel_size
+        started = time.monotonic()
+        with tqdm(total=results.lines, initial=results.rows, desc="Lines", disable=not shows_bar) as bar:
+            batch = Batch(results, bar.update)
+            at_once = round(_CALLS_FOR_A_SLOT * slots)
+            await batch.run(read_lines(file, settings.model), server.http_url, key, at_once)
+        log.info(
+            "batch finished",
+            rows=results.rows - done_before,
+            errors=batch.errors,
+            output_tokens=server.coordinator.metrics.generation_tokens,
+            seconds=round(time.monotonic() - started, 3),
+        )

@@ -1,0 +1,1 @@
+"""Generating with no server to run: `moray.LLM`, and batch files."""

@@ -1,0 +1,105 @@
+"""Batch files, against a coordinator on a fake replica that repeats each prompt."""
+
+import json
+
+import pytest
+
+from moray.offline import batch, batch_files
+from moray.offline.batch import Batch
+from moray.offline.batch_files import Results, read_lines
+from moray_worker.contract.errors import StartupError
+from tests.coordinator.harness import Harness, run
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Harness(write_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")) as harness:
+        yield harness
+
+
+def line(name, url="/v1/completions", **body):
+    body = body or {"prompt": "AB", "max_tokens": 3}
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def answer(server, folder, content, model="m"):
+    """The rows, and how many of them this run made."""
+    asked, answered = folder / "in.jsonl", folder / "out.jsonl"
+    asked.write_bytes(content)
+    with Results(answered, read_lines(asked, model)) as results:
+        before = results.rows
+        run(Batch(results).run(read_lines(asked, model), server.url, "k", 4))
+        results.put_in_order()
+    return list(map(json.loads, answered.read_bytes().splitlines())), results.rows - before
+
+
+def texts(rows):
+    return [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in rows]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", " \n\n\t\n"])
+def test_a_file_reads_the_same_however_it_was_saved_and_rows_keep_its_order(server, tmp_path, encoding, end):
+    lines = [line("é\u2028", prompt="A", max_tokens=30, stream=True), line("short")]
+    rows, _ = answer(server, tmp_path, end.join(lines).encode(encoding))
+    assert texts(rows) == [("é\u2028", "A" * 30), ("short", "ABA")]
+
+
+def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(server, tmp_path, monkeypatch):
+    for module in (batch, batch_files):
+        monkeypatch.setattr(module, "MAX_LINE_CHARACTERS", 5000)
+    causes = {
+        b"{": "line 1: it is not valid JSON",
+        b"[]": "must be a JSON object",
+        b"[" * 4000: "recursion",
+        b'"\xff"': "not UTF-8",
+        b"x" * 12000: "over the limit",
+        b'{"url": "/v1/completions"}': "custom_id",
+        line("a", "/reset_prefix_cache").encode(): "url must be one of",
+        line("b", prompt="A", top_p=7).encode(): "top_p",
+        line("c", prompt="A", model="other").encode(): "does not exist",
+    }
+    chat = line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "A"}], max_tokens=2)
+    (*bad, good), _ = answer(server, tmp_path, b"\n".join([*causes, chat.encode()]))
+    for row, cause in zip(bad, causes.values(), strict=True):
+        assert cause in row["error"]["message"]
+    assert (bad[-1]["custom_id"], bad[-1]["response"]["status_code"]) == ("c", 404)
+    assert good["error"] is None and good["response"]["body"]["usage"]["completion_tokens"] == 2
+
+
+def test_a_run_cut_anywhere_carries_on_without_repeating_or_losing_a_row(server, tmp_path):
+    content = "\n".join(line("same", prompt="A", max_tokens=count) for count in range(1, 6)).encode()
+    expected = texts(answer(server, tmp_path, content)[0])
+    first, second, third, *_ = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
+    for cut in (0, 5, 40, len(second) - 1):
+        (tmp_path / "out.jsonl").write_bytes(third + first + second[:cut])
+        rows, made = answer(server, tmp_path, content)
+        assert (texts(rows), made, rows[0]) == (expected, 3, json.loads(first))
+
+
+def test_a_file_that_holds_anything_else_is_left_alone(server, tmp_path):
+    content, output = line("a").encode(), tmp_path / "out.jsonl"
+    answer(server, tmp_path, content)
+    for kept, asked, model in (
+        (output.read_bytes(), line("b").encode(), "m"),
+        (output.read_bytes(), content, "other"),
+        (content, content, "m"),
+    ):
+        output.write_bytes(kept)
+        with pytest.raises(StartupError, match="holds something other"):
+            answer(server, tmp_path, asked, model)
+        assert output.read_bytes() == kept
+
+
+def test_two_runs_cannot_share_a_file(tmp_path):
+    first, second = (Results(tmp_path / "out", iter(())) for _ in range(2))
+    with first, pytest.raises(StartupError, match="another run"), second:
+        pass
+
+
+def test_a_line_gets_no_row_when_the_server_is_at_fault(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(server.coordinator.pool, "stopping", True)
+    with pytest.raises(StartupError, match="again to carry on"):
+        answer(server, tmp_path, line("a").encode())
+    assert not (tmp_path / "out.jsonl").read_bytes()
