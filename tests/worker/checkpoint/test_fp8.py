@@ -65,6 +65,14 @@ def test_kv_scales_bring_large_keys_and_values_into_an_fp8_cache(tmp_path, produ
     assert error_with(1.0) > 0.3
 
 
+def test_kv_scales_leave_normalised_keys_and_the_gate_alone(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", "qwen")
+    expected = Oracle(quantize_fp8(folder, "modelopt", "tensor", kv_scales={"k": 0.03, "v": 0.03}))
+    operations = ReferenceOperations(KernelOptions(dtype=torch.float32, fp8_kv_cache=True), CPU)
+    actual = sequence_logits(load_model(open_checkpoint(folder), operations, Group()), TOKENS)
+    assert (actual - expected.logits(TOKENS)).norm() / actual.norm() < 0.05
+
+
 @pytest.mark.parametrize(
     ("fields", "word"),
     [

@@ -114,6 +114,22 @@ def test_a_checkpoint_saved_again_by_transformers(tmp_path, name, original_forma
     torch.testing.assert_close(actual, oracle.logprobs(TOKENS), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        ("qwen", {"language_model.": "language_model." * 3, "model.visual.": "model.language_model.visual."}),
+        ("nemotron-h", {".embeddings.": ".embedding."}),
+    ],
+)
+def test_names_as_earlier_releases_of_transformers_saved_them(tmp_path, name, renames):
+    folder = write_checkpoint(tmp_path, name)
+    expected, tensors = logprobs_on_ranks(folder, 1, TOKENS), read_tensors(folder)
+    for old, new in renames.items():
+        tensors = {key.replace(old, new): tensor.clone() for key, tensor in tensors.items()}
+    write_tensors(folder, tensors)
+    assert torch.equal(logprobs_on_ranks(folder, 1, TOKENS), expected)
+
+
 def test_nemotron_h_4bs_spelling_of_the_head_size(tmp_path):
     folder = write_checkpoint(tmp_path, "nemotron-h-bf16", hybrid_override_pattern="*")
     expected = Oracle(folder).logprobs(TOKENS)

@@ -39,6 +39,8 @@ def _reads(attention: AttentionSpec, source: Source) -> list[Read | None]:
 
 def _rescaled(attention: AttentionSpec, source: Source) -> AttentionSpec:
     key, value = (_power_of_two(read, source) if read else 1.0 for read in _reads(attention, source))
+    if attention.norms:  # They would undo a factor, and they keep the keys in range. A gate must not get one.
+        key = 1.0
 
     def times(linear: Linear, factor: float) -> Linear:
         return replace(linear, multiplier=linear.multiplier * factor)

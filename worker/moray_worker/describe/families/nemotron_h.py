@@ -33,7 +33,8 @@ def describe(config: Config) -> ModelSpec:
         final_norm="backbone.norm_f",
         epsilon_field="layer_norm_epsilon",
     )
-    spellings = Spellings(((r"^model\.", "backbone."),), unread=("mtp.",), may_stack_experts=True)
+    renames = (r"^model\.", "backbone."), (r"\.embedding\.", ".embeddings.")
+    spellings = Spellings(renames, unread=("mtp.",), may_stack_experts=True)
     return replace(spec, spellings=spellings)
 
 

@@ -26,9 +26,10 @@ def describe(config: Config) -> ModelSpec:
     spec = conventions.model(
         config, _blocks(config, root), embedding=f"{root}.embed_tokens", final_norm=f"{root}.norm"
     )
-    # Tools that save only the text model do not agree on whether its names change with its config.
-    either_root = r"^model\.(language_model\.)?(?=layers|embed_tokens|norm)", f"{root}."
-    spellings = Spellings((either_root,), unread=("model.visual.", "mtp."), may_stack_experts=True)
+    # Tools that save only the text model may drop `language_model`, and some fine-tuning tools repeat it.
+    any_root = r"^model\.(language_model\.)*(?=layers|embed_tokens|norm)", f"{root}."
+    unread = "model.visual.", "model.language_model.visual.", "mtp."
+    spellings = Spellings((any_root,), unread, may_stack_experts=True)
     return replace(spec, norm_offset=1, spellings=spellings)
 
 
