@@ -60,9 +60,9 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     import torch
 
     from moray_coordinator.model import load_served_model
-    from moray_kernels import KernelError
+    from moray_kernels import KernelError, check_gpu_limits
     from moray_worker.describe.metadata import open_model
-    from moray_worker.startup.loading import check_ranks
+    from moray_worker.startup.loading import open_weights
     from moray_worker.startup.sizing import plan_memory
     from moray_worker.startup.start import kernel_options
 
@@ -85,9 +85,11 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     for size in sizes:
         entries.append({"tensor_parallel_size": size})
         try:
-            plan = plan_memory(checkpoint, settings, options, size, card_bytes)
+            _, shards = open_weights(checkpoint, size, options, dummy=not has_files)
+            plan = plan_memory(checkpoint, settings, options, size, card_bytes, shards)
             entries[-1] |= _figures(plan, lengths)
-            check_ranks(checkpoint, size, options, on_gpu=bool(card_bytes), files=has_files)
+            if card_bytes:
+                check_gpu_limits((shape for shard in shards for shape in shard.shapes()), options)
             entries[-1]["flags"] = _flags(plan)
         except (StartupError, KernelError) as error:
             entries[-1]["refusal"] = str(error)

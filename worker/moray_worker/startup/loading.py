@@ -6,7 +6,7 @@ from functools import cache
 
 import structlog
 
-from moray_kernels import KernelOptions, Operations, check_gpu_limits
+from moray_kernels import KernelOptions, Operations
 from moray_worker.checkpoint.cuts import Encoding, tensor_names
 from moray_worker.checkpoint.dummy import DummySource
 from moray_worker.checkpoint.encodings import Dense, encoding_of
@@ -71,15 +71,6 @@ def open_weights(
     if kv_scales and options.fp8_kv_cache:
         shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size, source)
     return source, shards
-
-
-def check_ranks(
-    checkpoint: Checkpoint, size: int, options: KernelOptions, *, on_gpu: bool, files: bool
-) -> None:
-    """Refuse what `load_model` would, with no device and no weight read."""
-    _, shards = open_weights(checkpoint, size, options, dummy=not files)
-    if on_gpu:
-        check_gpu_limits((shape for shard in shards for shape in shard.shapes()), options)
 
 
 def load_model(

@@ -80,10 +80,11 @@ def plan_memory(
     options: KernelOptions,
     size: int,
     card_bytes: int | None,
+    shards: list[ModelShard] | None = None,
 ) -> MemoryPlan:
     """For `size` ranks, each on a GPU with `card_bytes` of memory, or, given None, on this host's CPU."""
     on_gpu = card_bytes is not None
-    shards = plan_ranks(checkpoint, size)
+    shards = shards or plan_ranks(checkpoint, size)
     wanted = wanted_limits(settings, GPU_DEFAULTS if on_gpu else CPU_DEFAULTS, checkpoint.max_positions)
     working = _working_bytes(shards[0], size, wanted, options.dtype) + _GPU_WORKSPACE_BYTES if on_gpu else 0
     return MemoryPlan(
