@@ -94,7 +94,8 @@ async def run(arguments: argparse.Namespace) -> None:
 
     from moray_worker.describe.metadata import open_checkpoint
 
-    checkpoint = await asyncio.to_thread(open_checkpoint, settings_from(arguments).model, weights=False)
+    given = settings_from(arguments)
+    checkpoint = await asyncio.to_thread(open_checkpoint, given.model, weights=False, hub=given.hub)
     rows = _chosen_rows(arguments, checkpoint.model_type)
     settings = settings_from(arguments, {"max_num_seqs": max(row.concurrency for row in rows)})
     async with own_server(settings) as server:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # A setting goes in the first group whose pattern is found in its name.
 _GROUPS = {
     "model": "^model$|^revision|^hf_|^download|^load_|^quant|^dtype|^served|^tokenizer|generation|^seed",
-    "chat": "template|parser|reasoning|tool",
+    "chat": "template|parser|reasoning|tool|^response",
     "network": "^host|port$|^grpc|^published|^root_path",
     "access": "_key$|^allowed_|credentials|^ssl_",
     "GPUs and replicas": "^device|parallel|^ray_|timeout",

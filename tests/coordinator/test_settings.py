@@ -78,6 +78,6 @@ def test_a_key_that_is_not_understood_stops_the_start_and_is_not_shown(tmp_path,
 
 def test_the_docs_list_exactly_the_public_settings():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    listed = re.findall(r"^\| `(--[a-z-]+)`", page.partition("## Commands")[0], re.MULTILINE)
+    listed = re.findall(r"^\| `(--[a-z-]+)`", page, re.MULTILINE)
     public = [flag_of(name) for name, field in ServerSettings.model_fields.items() if field.description]
     assert sorted(listed) == sorted(public)

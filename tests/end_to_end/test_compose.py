@@ -94,6 +94,7 @@ def test_the_compose_files_own_commands_serve_and_drain(folder, tmp_path, check_
 
 def test_the_dashboard_reads_only_series_that_exist(folder):
     with Harness(folder) as server:
+        server.client.model_info()
         series = set(re.findall(r"^[\w:]+", server.coordinator.metrics.render().decode(), re.MULTILINE))
     panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
@@ -101,7 +102,7 @@ def test_the_dashboard_reads_only_series_that_exist(folder):
 
 
 def test_the_kuberay_example_names_real_settings():
-    cluster, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    cluster, claim, budget, service = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
     [head] = cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
     given = {
         each["name"]: each.get("value", "x") for each in head["env"] if each["name"].startswith("MORAY_")
@@ -110,3 +111,8 @@ def test_the_kuberay_example_names_real_settings():
     [workers] = cluster["spec"]["workerGroupSpecs"]
     limits = workers["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert workers["replicas"] * limits["nvidia.com/gpu"] == settings.ranks
+    pods = cluster["spec"]["headGroupSpec"]["template"], workers["template"]
+    selectors = service["spec"]["selector"], budget["spec"]["selector"]["matchLabels"]
+    for pod, selector in zip(pods, selectors, strict=True):
+        assert pod["metadata"]["labels"] == selector
+        assert pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
