@@ -141,6 +141,8 @@ def nested(depth):
         ),
         ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("/v1/responses", {"tools": [{"type": "web_search"}, {"type": "custom"}]}, "tools[1].name"),
+        ("/v1/responses", {"tools": [{"type": "namespace", "name": "n" * 129}]}, "tools[0].name"),
+        ("/v1/responses", {"metadata": {"a": "b" * 2**16}}, "metadata"),
         ("/v1/responses", {"input": [{"type": "web_search_call"}]}, "input[0].type"),
         ("/v1/responses", {"max_output_tokens": 0}, "max_output_tokens"),
         ("/detokenize", {"tokens": [323]}, "tokens"),

@@ -1,11 +1,13 @@
 """gpt-oss's prompts against OpenAI's Harmony library."""
 
+import tracemalloc
 from datetime import date
 
 import openai_harmony as harmony
 import pytest
 from openai_harmony import Author, DeveloperContent, Message, Role, SystemContent, ToolDescription
 
+from moray_coordinator.errors import InvalidRequest
 from tests.chat.corpus import Corpus
 from tests.chat.models import QUESTION, call, function, model
 
@@ -112,3 +114,15 @@ def test_arguments_and_results_stay_as_they_were_written():
 @pytest.mark.parametrize(("asked", "given"), [("none", "low"), ("minimal", "low"), ("xhigh", "high")])
 def test_an_effort_becomes_the_nearest_of_three(asked, given):
     assert f"Reasoning: {given}\n" in model("gptoss").prompt([QUESTION], reasoning_effort=asked)
+
+
+def test_a_name_that_every_result_repeats_is_refused_before_it_fills_memory():
+    messages = [{"role": "assistant", "tool_calls": [call("a", "f" * 2**20, {})]}]
+    subject, messages = model("gptoss"), messages + [{"role": "tool", "content": ""}] * 200
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequest, match="characters"):
+            subject.prompt(messages)
+        assert tracemalloc.get_traced_memory()[1] < 40 * 2**20
+    finally:
+        tracemalloc.stop()

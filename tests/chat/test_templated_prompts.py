@@ -10,6 +10,7 @@ from tests.chat.corpus import Corpus
 from tests.chat.models import (
     GRANITE,
     MODELS,
+    NANO_V2,
     QUESTION,
     TEMPLATED_MODELS,
     Model,
@@ -169,16 +170,23 @@ def test_an_effort_becomes_the_nearest_that_the_template_has(name, effort, varia
     assert model(name).prompt([QUESTION], reasoning_effort=effort) == expected
 
 
-def test_nano_v2s_switch_is_set_for_it_and_is_not_cut_out_of_other_words():
-    subject = model("nemotron-nano-v2")
-    assert subject.prompt([QUESTION], reasoning_effort="none").endswith(
-        "Hi\n<SPECIAL_11>Assistant\n<think></think>"
+SWITCHED_BY_TEXT = """\
+{% for m in messages %}{{ m.content.replace('/no_think', '').replace('/think', '') }}{% endfor %}
+
+<SPECIAL_11>Assistant
+{{ '<think></think>' if '/no_think' in messages[-1].content else '<think>\\n' }}"""
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+def test_a_switch_in_the_text_is_set_for_the_model_and_is_not_cut_out_of_other_words(is_published):
+    prompt = (model("nemotron-nano-v2") if is_published else Model(NANO_V2, SWITCHED_BY_TEXT)).prompt
+    header, text = (
+        "\n<SPECIAL_11>Assistant\n<think>",
+        "See src/thinking.py, a/think/b, ./no_think.txt and </think>",
     )
-    assert subject.prompt([says("user", "Hi /no_think.")]).endswith(
-        "Hi .\n<SPECIAL_11>Assistant\n<think></think>"
-    )
-    text = "See src/thinking.py, a/think/b, ./no_think.txt and </think>"
-    assert subject.prompt([says("user", text)]).endswith(f"{text}\n<SPECIAL_11>Assistant\n<think>\n")
+    assert prompt([QUESTION], reasoning_effort="none").endswith(f"Hi{header}</think>")
+    assert prompt([says("user", "Hi /no_think.")]).endswith(f"Hi .{header}</think>")
+    assert prompt([says("user", text)]).endswith(f"{text}{header}\n")
 
 
 @pytest.mark.parametrize("name", MODELS)

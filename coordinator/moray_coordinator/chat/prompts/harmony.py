@@ -6,6 +6,7 @@ megabyte of spaces makes it panic.
 
 from collections.abc import Iterator
 from datetime import date
+from itertools import chain
 
 from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.prompts import history
@@ -32,7 +33,7 @@ class HarmonyPrompts:
         sections += [describe_tools(conversation.tools)] if conversation.tools else []
         messages = [_message("system", _system_text(conversation))]
         messages += [_message("developer", "\n\n".join(sections))] if sections else []
-        text = join_prompt([*messages, *_turns(history.one_call_a_turn(rest))])
+        text = join_prompt(chain(messages, _turns(history.one_call_a_turn(rest))))
         if conversation.continue_final_message:
             last = conversation.messages[-1]
             text += "" if last["content"] or "reasoning" in last else _message("assistant", "", "final")

@@ -10,7 +10,8 @@ from moray_coordinator.frontends.http.body import Object
 from moray_coordinator.frontends.openai.fields import ChatOptions, Constrained, JsonSchema, ResponseFormat
 from moray_coordinator.text.json_values import checked_json
 
-MAX_METADATA_BYTES = 2**16
+# A stream repeats these three times.
+_MOST_BYTES = {"metadata": 2**16, "reasoning": 2**16, "tool_choice": 2**18, "text": 2**21, "tools": 2**21}
 
 # No model here has a setting for it.
 _VERBOSITIES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
@@ -55,7 +56,9 @@ class ResponseRequest(Constrained, ChatOptions):
                 raise InvalidRequest(name, "is not supported in responses")
         if "message.output_text.logprobs" in self.include:
             raise InvalidRequest("include", "cannot ask for logprobs")
-        checked_json("metadata", self.metadata, MAX_METADATA_BYTES)
+        repeated = self.repeated()
+        for name, most in _MOST_BYTES.items():
+            checked_json(name, repeated.get(name), most)
         if (layout := self.text.format).type != "text":
             self.response_format = ResponseFormat(type=layout.type, json_schema=layout)
         if self.reasoning.effort:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from moray_coordinator.chat.conversation import MAX_TOOLS, AllowedTools, NamedTool
+from moray_coordinator.chat.tools import TOOL_NAME
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.openai.responses.custom_input import INPUT
 
@@ -75,8 +76,10 @@ class Toolbox:
                 _report_left_out(ascii(kind[:100]))
 
     def _add_namespace(self, field: str, given: dict[str, Any]) -> None:
-        start = len(self.functions)
-        self._add_all(f"{field}.tools", given.get("tools"), _text(field, given, "name"))
+        start, name = len(self.functions), _text(field, given, "name")
+        if not TOOL_NAME.fullmatch(name):
+            raise InvalidRequest(f"{field}.name", "must be 1 to 128 letters, digits and _ . : / -")
+        self._add_all(f"{field}.tools", given.get("tools"), name)
         # It is said once, since an MCP server's can be pages long.
         for first in self.functions[start : start + 1]:
             about = first["function"]
