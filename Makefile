@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: fuzz soak check-extras check-install run test lint protos install accuracy conformance conformance-clients conformance-gguf
+.PHONY: fuzz soak check-extras check-install run test lint protos install accuracy conformance conformance-agents conformance-clients conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -33,7 +33,10 @@ accuracy: $(INSTALLED)
 protos:
 	$(BIN)/python protos/generate.py
 
-conformance: conformance-clients conformance-gguf
+conformance: conformance-clients conformance-agents conformance-gguf
+
+conformance-agents: $(INSTALLED)
+	$(BIN)/python -m conformance.agents $(ARGS)
 
 conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m pytest -s conformance/llama_cpp $(ARGS)
