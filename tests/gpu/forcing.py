@@ -54,6 +54,8 @@ def positions_told():
     forward = Model.forward
 
     def telling(model, token_ids, batch, caches, wanted=None):
+        if wanted is not None and len(wanted) == len(token_ids):  # The experts could not tell which they get.
+            return telling(model, token_ids, batch, caches).index_select(0, wanted)
         model.operations.positions, model.operations.wanted = positions_of(len(token_ids), batch), wanted
         return forward(model, token_ids, batch, caches, wanted)
 

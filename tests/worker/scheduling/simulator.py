@@ -64,9 +64,10 @@ class Device:
                 state.append(token)
             self.lengths[slot], last_indices[slot] = len(state), first + length - 1
 
-        computed = len(given.sample_indices)
-        assert given.sample_indices == [last_indices[slot] for slot in given.sample_slots[:computed]]
-        assert plan.sampling_decodes == sum(index < len(decode) for index in given.sample_indices)
+        computed = plan.sampling_rows
+        indices = [last_indices[slot] for slot in given.sample_slots[:computed]]
+        assert given.sample_indices == indices + [0] * (plan.capacity.rows - computed)
+        assert plan.sampling_decodes == sum(index < len(decode) for index in indices)
         tokens = []
         for row, slot in enumerate(given.sample_slots):
             paged = [self.cells[self._cell(slot, each)] for each in range(self.lengths[slot])]

@@ -23,7 +23,7 @@ def test_every_short_step_with_a_few_prompts_has_a_graph(most_rows, most_tokens)
         capacity = padded(Capacity(tokens, decode_rows, prefill_rows), capacities)
         assert capacity in capacities and capacity.prefill_rows >= prefill_rows
         assert tokens <= capacity.tokens <= min(most_tokens, tokens + max(31, tokens // 2))
-        assert decode_rows <= capacity.decode_rows <= min(capacity.tokens, max(8, 4 * decode_rows))
+        assert decode_rows <= capacity.decode_rows <= min(capacity.tokens, max(32, 4 * decode_rows))
 
 
 @pytest.mark.parametrize(

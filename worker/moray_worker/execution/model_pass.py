@@ -22,35 +22,34 @@ class ModelPass:
         self.page_table = words.new_zeros((limits.slots + 1, pages_for(limits.max_model_len)))
         self.lengths = words.new_zeros(limits.slots + 1)
         self.last_tokens = words.new_zeros(limits.slots + 1)
-        tokens = max((capacity.tokens for capacity in limits.capacities), default=0)
-        self._graph_output = words.new_empty(
-            (tokens, model.hidden_size), dtype=model.operations.options.dtype
-        )
-
-    def every_token(self, plan: Plan) -> Tensor:
-        """Lasts until the next step."""
-        if graph := self.graphs.get(plan.capacity):
-            graph.replay()
-            return self._graph_output[: plan.capacity.tokens]
-        return self._launch(plan)
+        rows = max((capacity.rows for capacity in limits.capacities), default=0)
+        self._graph_output = words.new_empty((rows, model.hidden_size), dtype=model.operations.options.dtype)
 
     def sampling_tokens(self, plan: Plan) -> Tensor:
-        """Only those in `sample_indices`."""
-        if plan.capacity.prefill_rows and plan.capacity not in self.graphs:
-            return self._launch(plan, self._words[plan.spans.sample_indices])
-        return self.select_sampling(plan, self.every_token(plan))
+        """The hidden states of the rows that sample. They last until the next step."""
+        if graph := self.graphs.get(plan.capacity):
+            graph.replay()
+            hidden = self._graph_output
+        else:
+            hidden = self._launch_rows(plan)
+        return hidden[: plan.sampling_rows] if plan.capacity.prefill_rows else self.select(plan, hidden)
 
-    def select_sampling(self, plan: Plan, hidden: Tensor) -> Tensor:
-        indices = plan.words[plan.spans.sample_indices]
-        if not len(indices) or indices[-1] == len(indices) - 1:  # As in most steps, the first tokens sample.
-            return hidden[: len(indices)]
-        return hidden.index_select(0, self._words[plan.spans.sample_indices])
+    def select(self, plan: Plan, every_token: Tensor) -> Tensor:
+        count, span = plan.sampling_rows, plan.spans.sample_indices
+        if not count or plan.words[span][count - 1] == count - 1:  # In most steps, the first tokens sample.
+            return every_token[:count]
+        return every_token.index_select(0, self._words[span][:count])
 
     def launch_for_graph(self, plan: Plan) -> None:
         """All that a graph holds. It depends on the plan's capacity, and on nothing else of `plan`."""
-        self._graph_output[: plan.capacity.tokens].copy_(self._launch(plan))
+        self._graph_output[: plan.capacity.rows].copy_(self._launch_rows(plan))
 
-    def _launch(self, plan: Plan, wanted: Tensor | None = None) -> Tensor:
+    def _launch_rows(self, plan: Plan) -> Tensor:
+        wanted = self._words[plan.spans.sample_indices] if plan.capacity.prefill_rows else None
+        return self.launch(plan, wanted)
+
+    def launch(self, plan: Plan, wanted: Tensor | None = None) -> Tensor:
+        """With no graph: the hidden states of every token, or of those that `wanted` lists."""
         token_ids, slots, prefill_rows = (self._words[span] for span in plan.spans[:3])
         batch = Batch(
             slots=slots,

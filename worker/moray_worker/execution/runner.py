@@ -96,14 +96,14 @@ class Runner:
 
     def _hidden_of_samples(self, plan: Plan) -> Tensor:
         """A row for each slot that samples."""
-        slots, computed = self._words[plan.spans.sample_slots], plan.lengths.sample_indices
+        slots, computed = self._words[plan.spans.sample_slots], plan.sampling_rows
         if not plan.capacity.tokens:
             return self._moves.outputs_of(slots)
         if plan.lengths.scored_indices:
-            hidden = self.model_pass.every_token(plan)
+            hidden = self.model_pass.launch(plan)
             scored = self._words[plan.spans.scored_indices], self._words[plan.spans.scored_targets]
             self._staging.prompt_scores = PromptScores(self.model, hidden, *scored, plan.top_logprobs)
-            hidden = self.model_pass.select_sampling(plan, hidden)
+            hidden = self.model_pass.select(plan, hidden)
         else:
             hidden = self.model_pass.sampling_tokens(plan)
         if plan.sampling_decodes < computed:

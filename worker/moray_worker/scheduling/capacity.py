@@ -7,7 +7,8 @@ from typing import NamedTuple
 # Past the last of these a step keeps the GPU busy for longer than the host takes to launch it.
 _PROMPT_STEP_TOKENS = (16, 32, 64, 96, 128, *range(192, 512, 64), *range(512, 1537, 128))
 # An empty row costs far less than an empty token, so these can be far apart.
-_ROWS_BESIDE_PROMPTS = (8, 32, 128, 256, 512, 1024)
+_ROWS_BESIDE_ONE_PROMPT = (0, 8, 32, 64, 128, 256, 512)
+_ROWS_BESIDE_PROMPTS = (32, 128, 512, 1024)
 _FEWEST_PREFILL_ROWS, _TOKENS_A_PREFILL_ROW = 8, 64
 
 
@@ -18,6 +19,11 @@ class Capacity(NamedTuple):
     decode_rows: int
     prefill_rows: int = 0
     width: int = 1  # Tokens in each decode row.
+
+    @property
+    def rows(self) -> int:
+        """The most that can be in use at once."""
+        return min(self.decode_rows + self.prefill_rows, self.tokens)
 
     def holds(self, step: "Capacity") -> bool:
         return (
@@ -44,8 +50,8 @@ def graph_capacities(most_rows: int, most_tokens: int) -> tuple[Capacity, ...]:
     capacities = {Capacity(rows, rows) for rows in _lowered(decode_sizes, most_rows)}
     for tokens in _lowered(_PROMPT_STEP_TOKENS, most_tokens):
         prefill_rows = min(max(_FEWEST_PREFILL_ROWS, tokens // _TOKENS_A_PREFILL_ROW), most_rows, tokens)
-        for decode_rows in _lowered(_ROWS_BESIDE_PROMPTS, min(most_rows, tokens) - 1):
-            capacities.add(Capacity(tokens, decode_rows, prefill_rows))
+        for prompts, beside in ((1, _ROWS_BESIDE_ONE_PROMPT), (prefill_rows, _ROWS_BESIDE_PROMPTS)):
+            capacities |= {Capacity(tokens, n, prompts) for n in _lowered(beside, min(most_rows, tokens) - 1)}
     return tuple(sorted(capacities))
 
 

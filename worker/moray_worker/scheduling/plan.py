@@ -1,7 +1,7 @@
 """A step's instructions, as one flat int32 array that every rank uploads as it is.
 
 The array is a header, then the sections in the order of `Sections`. Each section starts on a 16-byte
-edge. The first three are all that the model reads. Their places depend only on the step's capacity, so a
+edge. The first four are all that the model reads. Their places depend only on the step's capacity, so a
 CUDA graph can read them from fixed addresses.
 """
 
@@ -34,10 +34,10 @@ class Sections(NamedTuple, Generic[T]):
     decode_slots: T
     # PREFILL_WORDS for each row. Empty ones come last.
     prefill_rows: T
-    # The slots that sample: those of decode rows, of prefill rows, and then those whose whole prompt was
-    # cached, which have no row. For each of the first two kinds, its last token's index in the step.
-    sample_slots: T
+    # The last token of each row that samples; then zeros, up to one for each row.
     sample_indices: T
+    # Those rows' slots, and then those whose whole prompt was cached, which sample with no row.
+    sample_slots: T
     # Which of the sampling rows need every rank's logits in one place.
     whole_rows: T
     # Which of the sampling rows want logprobs.
@@ -64,16 +64,17 @@ def _aligned(words: int) -> int:
     return (words + 3) & ~3
 
 
-_HEADER_WORDS = _aligned(4 + _SECTION_COUNT)
+_HEADER_WORDS = _aligned(5 + _SECTION_COUNT)
 _NUMBER_MASK = 2**31 - 1
 
 
 class Plan:
     def __init__(self, words: Words) -> None:
         self.words = words
-        number, width, sampling_decodes, top_logprobs, *lengths = words[: 4 + _SECTION_COUNT].tolist()
+        number, width, sampling, decodes, top_logprobs, *lengths = words[: 5 + _SECTION_COUNT].tolist()
         self.number: int = number  # Counts from 1, and wraps round.
-        self.sampling_decodes: int = sampling_decodes  # How many of the sampling rows are decode rows.
+        self.sampling_rows: int = sampling
+        self.sampling_decodes: int = decodes  # How many of those are decode rows.
         self.top_logprobs: int = top_logprobs  # The most that any row asks for.
         self.lengths: Sections[int] = Sections(*lengths)
         self.capacity = Capacity(lengths[0], lengths[1], lengths[2] // PREFILL_WORDS, width)
@@ -93,7 +94,7 @@ class Plan:
 def max_plan_words(limits: Limits) -> int:
     largest = [Capacity(limits.step_tokens, limits.step_rows, limits.step_rows), *limits.capacities]
     tokens, *rows, _ = map(max, zip(*largest, strict=True))
-    row_words = 7 + PREFILL_WORDS + SAMPLING_WORDS
+    row_words = 8 + PREFILL_WORDS + SAMPLING_WORDS
     return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * max(rows) + 3 * limits.pages
 
 
@@ -165,7 +166,9 @@ class PlanBuilder:
         sections.token_ids.extend([0] * (capacity.tokens - tokens))
         sections.decode_slots.extend([0] * (capacity.decode_rows - len(decode)))
         sections.prefill_rows.extend((0, tokens, 0, 0, False) * (capacity.prefill_rows - len(prefill)))
-        words = [number & _NUMBER_MASK, width, sampling_decodes, self._top_logprobs, *map(len, sections)]
+        sampling = len(sections.sample_indices), sampling_decodes
+        sections.sample_indices.extend([0] * (capacity.rows - sampling[0]))
+        words = [number & _NUMBER_MASK, width, *sampling, self._top_logprobs, *map(len, sections)]
         for section in sections:
             words += [0] * (-len(words) % 4)
             words += section
