@@ -80,12 +80,15 @@ class RecurrentShape:
         if options.may_defer:
             row_groups = math.ceil(self.head_size / STATE_ROW_GROUP)
             tensors |= {
-                "pending_x": ((self.heads, DEFERRED_STEPS, self.head_size), options.dtype),
+                "pending_x": ((self.heads, DEFERRED_STEPS, self.head_size), self._input_dtype(options)),
                 "pending_b": ((self.groups, DEFERRED_STEPS, self.state_size), options.dtype),
                 "pending_steps": ((self.heads, DEFERRED_STEPS), torch.float32),
                 "pending_count": ((self.heads, row_groups), torch.int32),
             }
         return CacheLayout(False, tensors)
+
+    def _input_dtype(self, options: KernelOptions) -> torch.dtype:
+        return options.dtype
 
 
 class MambaShape(RecurrentShape):
@@ -94,6 +97,9 @@ class MambaShape(RecurrentShape):
 
 class DeltaNetShape(RecurrentShape):
     """Value heads of `head_size`, and `groups` key heads of `state_size`. x, B and C are v, k and q."""
+
+    def _input_dtype(self, options: KernelOptions) -> torch.dtype:
+        return torch.float32  # What waits is a computed delta, which a narrower type would round.
 
 
 CacheShape = AttentionShape | MambaShape | DeltaNetShape

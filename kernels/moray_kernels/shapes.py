@@ -23,9 +23,6 @@ class ExpertsShape:
     routed: int
     top_k: int
     shared: int = 0
-    gated_shared: bool = False
-    latent: bool = False
-    """Whether the experts have inputs of their own, apart from the router's."""
 
 
 Shape = CacheShape | ProductShape | NormShape | ExpertsShape

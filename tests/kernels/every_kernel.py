@@ -8,14 +8,16 @@ from unittest.mock import patch
 
 import torch
 
-from moray_kernels import Activation, Attention, AttentionShape, Batch, Rope, WeightFormat
+from moray_kernels import Activation, Attention, AttentionShape, Batch, DeltaNetShape, Rope, WeightFormat
 from moray_kernels.cuda.attention import Splits
-from moray_kernels.cuda.mamba import Update, updates_for
+from moray_kernels.cuda.delta_net import delta_updates
+from moray_kernels.cuda.mamba import updates_for
+from moray_kernels.cuda.recurrence import Update
 from moray_kernels.cuda.tiles import Dense, Direct, Tiled
-from tests.kernels import inputs
+from tests.kernels import inputs, test_delta_net
 from tests.kernels.inputs import GPU, kernels, normal, tokens_in, with_empty_rows
 from tests.kernels.test_mamba import SHAPES, STATE_TYPES, batch_of, use
-from tests.kernels.test_products import forced
+from tests.kernels.test_products import forced, with_a_gate
 
 FORMATS = [(weight_format, {}) for weight_format in WeightFormat]
 FORMATS += [(WeightFormat.INT4, {"offsets": True}), (WeightFormat.INT8, {"offsets": True})]
@@ -53,6 +55,10 @@ def products(portable):
         for method in (Direct(8, 1, 2), Tiled(16, 2)):
             with forced(operations, method):
                 operations.experts(normal(19, 224), layer)
+    layers = inputs.random_experts([operations], WeightFormat.NVFP4, 512, 22, 1, 64, 32)
+    with forced(operations, Tiled(16, 1)):
+        layer = with_a_gate([operations], layers, normal(513, 64))[0]
+        operations.experts(normal(9, 64), layer, shared=normal(9, 64))
     if not portable:  # where cuBLAS would compute the logits
         layer = inputs.random_experts([operations], WeightFormat.NVFP4, 40, 2, 1, 528, 16)[0]
         operations.products.route_apart(normal(131, 528), layer)
@@ -76,6 +82,28 @@ def mamba(portable):
                     normal(tokens_in(batch) + 2, width) for width in (shape.conv_channels, shape.heads)
                 )
                 operations.ssm(operations.convolve(xbc, layer, cache, batch), dt, layer, cache, batch)
+
+
+def delta_net(portable):
+    shape = DeltaNetShape(heads=3, head_size=128, groups=1, state_size=128)
+    for state_dtype in STATE_TYPES:
+        rounding = state_dtype != torch.float32
+        operations = kernels(portable=portable, state_dtype=state_dtype, stochastic_rounding=rounding)
+        layer, cache = inputs.random_delta_net(shape), inputs.poisoned_cache(shape, operations, 4)
+        updates = delta_updates(operations.options)
+        steps = [(updates[0], batch_of(prefill=[(1, 0, 323), (3, 0, 2)]))]
+        decodes = [*updates, *[updates[-1]] * 7, Update("simple", 16, settle_first=True), updates[-1]]
+        steps += [(update, batch_of([(3, 7), (0, 0)])) for update in decodes]
+        for update, batch in [
+            *steps,
+            (updates[-1], with_empty_rows(batch_of([(1, 323)], [(3, 9, 3)]), 2, 3)),
+        ]:
+            test_delta_net.use(operations, shape, update)
+            vkq, ab = (
+                normal(tokens_in(batch) + 2, width) for width in (shape.conv_channels, 2 * shape.heads)
+            )
+            y = operations.delta_rule(vkq, ab, layer, cache, batch)
+    operations.norm_then_gate(y, y, torch.rand(128, device=GPU), 1e-6)
 
 
 def attention(portable):
@@ -120,7 +148,7 @@ def norms_and_sampling(portable):
 
 
 if __name__ == "__main__":
-    parts = [products, mamba, attention, norms_and_sampling]
+    parts = [products, mamba, delta_net, attention, norms_and_sampling]
     for part in [part for part in parts if part.__name__ in sys.argv] or parts:
         part("--portable" in sys.argv)
         torch.cuda.synchronize()

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from moray.bench.kernels.checks import relative_errors
 from moray.bench.kernels.inputs import GPU as GPU
 from moray.bench.kernels.inputs import normal as normal
+from moray.bench.kernels.inputs import random_delta_net as random_delta_net
 from moray.bench.kernels.inputs import random_experts as random_experts
 from moray.bench.kernels.inputs import random_mamba as random_mamba
 from moray.bench.kernels.inputs import random_weights as random_weights

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from moray_kernels import Batch, KernelOptions, MambaShape, create_operations
-from moray_kernels.cuda.mamba import Update, updates_for
+from moray_kernels.cuda.mamba import updates_for
+from moray_kernels.cuda.recurrence import Update
 from tests.kernels.inputs import (
     FALCON_MAMBA,
     GPU,

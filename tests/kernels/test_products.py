@@ -202,7 +202,9 @@ def test_experts_at_real_shapes(portable, model):
     assert differing.sum() <= 2
 
 
-@pytest.mark.parametrize("experts, weight_format", [(20, FORMATS[1]), (100, FORMATS[2]), (200, FORMATS[1])])
+@pytest.mark.parametrize(
+    "experts, weight_format", [(20, FORMATS[1]), (100, FORMATS[2]), (200, FORMATS[1]), (500, FORMATS[2])]
+)
 def test_every_way_of_routing_chooses_alike(portable, experts, weight_format):
     operations, oracle = kernels(portable=portable), reference()
     layer, plain = random_experts((operations, oracle), weight_format, experts, 4, 0, 544, 64)
@@ -214,6 +216,55 @@ def test_every_way_of_routing_chooses_alike(portable, experts, weight_format):
         assert (chosen.view(tokens, 4).sort().values != expected[:tokens]).any(1).sum() <= 1  # a near-tie
         assert routes.lists[chosen, places].tolist() == list(range(4 * tokens))
         assert torch.equal(routes.counts[:experts].long(), chosen.bincount(minlength=experts))
+
+
+def with_a_gate(backends, layers, router):
+    """`router`'s last row gates the shared experts."""
+    return [
+        dataclasses.replace(
+            layer,
+            router=backend.prepare_router(router),
+            routing=dataclasses.replace(layer.routing, gated_shared=True),
+        )
+        for backend, layer in zip(backends, layers, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("router_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("experts, top_k, stacked", [(31, 3, 2), (256, 8, 1), (256, 8, 0), (512, 10, 1)])
+def test_a_gate_weighs_the_shared_expert_in_or_out_of_the_stack(
+    portable, experts, top_k, stacked, router_dtype
+):
+    backends = operations, oracle = kernels(portable=portable), reference()
+    layers = random_experts(backends, WeightFormat.NVFP4, experts, top_k, stacked, 544, 64)
+    layer, plain = with_a_gate(backends, layers, normal(experts + 1, 544, dtype=router_dtype) / 10)
+    x, shared = normal(900, 544), None if stacked else normal(900, 544)
+    choices = oracle.choose_experts(x.float(), plain)
+    expected = oracle.experts(x.float(), plain, choices, shared=shared)
+    for tokens in (1, 77, 300, 900):
+        actual = operations.experts(
+            x[:tokens], layer, choices[:tokens], shared=None if stacked else shared[:tokens]
+        )
+        assert_close(actual, expected[:tokens], 2**-5)
+
+
+def test_latent_experts_read_their_own_inputs_and_take_22_of_512(portable):
+    backends = operations, oracle = kernels(portable=portable), reference()
+    router = normal(512, 4096) / 64
+    layer, plain = (
+        dataclasses.replace(each, router=backend.prepare_router(router))
+        for backend, each in zip(
+            backends, random_experts(backends, FORMATS[2], 512, 22, 0, 256, 192), strict=True
+        )
+    )
+    x, latent = normal(300, 4096), normal(300, 256)
+    choices = oracle.choose_experts(x.float(), plain)
+    expected = oracle.experts(x.float(), plain, choices, inputs=latent.float())
+    for tokens in (1, 9, 300):
+        chosen = operations.products.route_apart(x[:tokens], layer).places[:, 0].view(tokens, 22)
+        assert (chosen.sort().values != choices[:tokens].sort().values).any(1).sum() <= 1  # a near-tie
+        actual = operations.experts(x[:tokens], layer, choices[:tokens], inputs=latent[:tokens])
+        assert_close(actual, expected[:tokens], 2**-5)
 
 
 def test_the_second_product_never_reads_ahead_of_the_first():

@@ -6,12 +6,13 @@ import torch
 
 from moray_kernels.caches import AttentionShape, DeltaNetShape, MambaShape
 from moray_kernels.cuda.attention import check_shape
+from moray_kernels.cuda.delta_net import HEAD_SIZE
 from moray_kernels.cuda.mamba import updates_for
 from moray_kernels.options import KernelError, KernelOptions
 from moray_kernels.shapes import ExpertsShape, NormShape, ProductShape, Shape
 
 _WIDEST_NORM = 16384  # as in norms.cu
-_MOST_ROUTED, _MOST_A_TOKEN = 256, 32  # as in routing.cu
+_MOST_ROUTED, _MOST_A_TOKEN = 512, 32  # as in routing.cu
 
 
 def check_options(options: KernelOptions) -> None:
@@ -35,8 +36,8 @@ def check_limits(shapes: Iterable[Shape], options: KernelOptions, has_copy_engin
 
 def _lack(shape: Shape) -> str | None:
     match shape:
-        case DeltaNetShape():
-            return "have no Gated DeltaNet"
+        case DeltaNetShape(head_size=values, state_size=keys) if {values, keys} != {HEAD_SIZE}:
+            return f"need DeltaNet heads of {HEAD_SIZE}, not keys of {keys} and values of {values}"
         case NormShape(width) if width % 8 or width > _WIDEST_NORM:
             return f"need a hidden size that is a multiple of 8, up to {_WIDEST_NORM}, not {width}"
         case ProductShape(rows, depth) if rows % 2 or depth % 8:
@@ -45,8 +46,4 @@ def _lack(shape: Shape) -> str | None:
             return f"route among at most {_MOST_ROUTED} experts, not {routed}"
         case ExpertsShape(_, top_k, shared) if top_k + shared > _MOST_A_TOKEN:
             return f"give a token at most {_MOST_A_TOKEN} experts, not {top_k + shared}"
-        case ExpertsShape(gated_shared=True):
-            return "have no gate for a shared expert"
-        case ExpertsShape(latent=True):
-            return "have no latent mixture of experts"
     return None

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from moray_kernels.batch import Batch
-from moray_kernels.caches import Cache, MambaShape
+from moray_kernels.caches import Cache, DeltaNetShape, MambaShape
 from moray_kernels.candidates import check_shard
 from moray_kernels.cuda import packing
 from moray_kernels.cuda.attention import AttentionKernels
 from moray_kernels.cuda.card import Card
+from moray_kernels.cuda.delta_net import DeltaNetKernels
 from moray_kernels.cuda.limits import check_limits, check_options
 from moray_kernels.cuda.mamba import MambaKernels
 from moray_kernels.cuda.products import Products
+from moray_kernels.cuda.recurrence import convolve
 from moray_kernels.cuda.tuning import Tuner, tuned_sizes
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
@@ -46,13 +48,21 @@ class CudaOperations(Operations):
     def mamba_kernels(self) -> MambaKernels:
         return MambaKernels(self.card, self._tuner, self.options)
 
+    @cached_property
+    def delta_net_kernels(self) -> DeltaNetKernels:
+        return DeltaNetKernels(self.card, self._tuner, self.options)
+
     def start(self, shapes: Iterable[Shape], *, progress: Callable[[str], None] = lambda _: None) -> None:
         distinct = list(dict.fromkeys(shapes))
         check_limits(distinct, self.options, self.card.has_copy_engine)
         self.card.build(progress)
-        for shape in (each for each in distinct if isinstance(each, MambaShape)):
-            progress("timing the SSU algorithms")
-            self.mamba_kernels.choose(shape)
+        for shape in distinct:
+            if isinstance(shape, MambaShape | DeltaNetShape):
+                progress("timing the SSU algorithms")
+            if isinstance(shape, MambaShape):
+                self.mamba_kernels.choose(shape)
+            elif isinstance(shape, DeltaNetShape):
+                self.delta_net_kernels.choose(shape)
 
     def choices(self) -> dict[str, str]:
         choices = {
@@ -66,6 +76,8 @@ class CudaOperations(Operations):
                 "ssu_backend": self.options.mamba_backend,
                 "scan": "moray",
             }
+        if self.delta_net_kernels.updates:
+            choices |= {"ssu": self.delta_net_kernels.describe(), "ssu_backend": "moray", "scan": "moray"}
         return choices
 
     def tuned_sizes(self, most: int) -> list[int]:
@@ -121,10 +133,7 @@ class CudaOperations(Operations):
         inputs: Tensor | None = None,
         shared: Tensor | None = None,
     ) -> Tensor:
-        if inputs is not None or layer.routing.gated_shared:
-            raise KernelError("the GPU kernels have no latent experts and no gate for a shared expert")
-        routed = self.products.experts(x, layer, forced)
-        return routed if shared is None else routed.add_(shared)
+        return self.products.experts(x, layer, forced, x if inputs is None else inputs, shared)
 
     def attention(
         self,
@@ -145,18 +154,20 @@ class CudaOperations(Operations):
         return out
 
     def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
-        return self.mamba_kernels.convolve(xbc, layer, cache, batch)
+        return convolve(self.card, xbc, layer, cache, batch)
 
     def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
-        return self.mamba_kernels.ssm(xbc, dt, layer, cache, batch)
+        return self.mamba_kernels.advance(layer.shape, xbc, dt, layer, cache, batch)
 
     def delta_rule(self, vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> Tensor:
-        raise KernelError("the GPU kernels have no Gated DeltaNet")
+        return self.delta_net_kernels.advance(layer.shape, vkq, ab, layer, cache, batch)
 
     def norm_then_gate(
         self, y: Tensor, gate: Tensor, weight: Tensor, epsilon: float, out: Tensor | None = None
     ) -> Tensor:
-        raise KernelError("the GPU kernels have no Gated DeltaNet")
+        out = y.new_empty(y.shape) if out is None else out
+        self.card.run("norm_then_gate", y, gate, weight, float(epsilon), out)
+        return out
 
     def gated_norm(
         self,

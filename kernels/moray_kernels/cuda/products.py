@@ -17,7 +17,7 @@ from moray_kernels.parameters import Activation, Experts
 from moray_kernels.weights import Weights
 
 _ACTIVATIONS = {"relu_squared": 1, "silu_gated": 2, "clamped_swiglu": 3}
-_MOST_EXPERTS = 320
+_MOST_EXPERTS = 544  # as in schedule.cuh
 _CHAINED = 8  # layers in a trial of short products
 # The routing kernel computes the logits of so many tokens, alone or in clusters; cuBLAS does those of more.
 _LONGEST_SCORED, _LONGEST_CLUSTERED = 128, 768
@@ -31,6 +31,7 @@ class Routes:
     lists: Tensor
     places: Tensor
     weights: Tensor
+    gates: Tensor | None
 
 
 def _encode(activation: Activation | None) -> tuple[int, float, float]:
@@ -78,20 +79,23 @@ class Products:
             self._multiply(self._choose(matrix, activation, len(x), out.dtype), x, matrix, activation, out)
         return out
 
-    def experts(self, x: Tensor, layer: Experts, forced: Tensor | None) -> Tensor:
+    def experts(
+        self, x: Tensor, layer: Experts, forced: Tensor | None, inputs: Tensor, shared: Tensor | None
+    ) -> Tensor:
         up, down = packed(layer.up), packed(layer.down)
-        if x.dim() != 2 or x.shape[1] != up.depth or _width(up, layer.activation) != down.depth:
+        fits = x.shape[1:] == (layer.router.depth,) and inputs.shape == (len(x), up.depth)
+        if not fits or _width(up, layer.activation) != down.depth:
             raise KernelError("x, the up matrices and the down matrices do not fit together")
-        if not up.experts == down.experts == layer.router.rows + layer.routing.shared:
+        if not up.experts == down.experts == layer.routed + layer.routing.shared:
             raise KernelError("the router and the stacks of experts differ in number")
         out = x.new_empty((len(x), down.rows))
         if not len(x):
             return out
         routes = self._route(x, layer, forced, self._counts, self._random_draw)
         try:
-            results = self.run_experts(x, layer, routes)
+            results = self.run_experts(inputs, layer, routes)
             draw = self._random_draw if layer.routing.uniform else None
-            self._card.run("combine", results, routes.weights, out, routes.counts, draw)
+            self._card.run("combine", results, routes.weights, shared, routes.gates, out, routes.counts, draw)
         except BaseException:
             self._counts.zero_()
             raise
@@ -127,9 +131,10 @@ class Products:
         assignments = tokens * (routing.top_k + routing.shared)
         routes = Routes(
             counts,
-            counts.new_empty((router.rows + routing.shared, tokens)),
+            counts.new_empty((layer.routed + routing.shared, tokens)),
             counts.new_empty((assignments, 2)),
             counts.new_empty(assignments, dtype=torch.float32),
+            counts.new_empty(tokens, dtype=torch.float32) if routing.gated_shared else None,
         )
         logits = x.new_empty((tokens, router.matrix.rows), dtype=torch.float32)
         # Never timed: every rank must get the same bits, or a near-tie would send them to different experts.
@@ -142,7 +147,7 @@ class Products:
             "route",
             *(x if scored else None, router.matrix.data, self._scoring_blocks),
             self._card.shared_bytes() if clustered else 0,
-            *(logits, router.rows, router.terms, router.bias, routing.selection_bias),
+            *(logits, layer.routed, router.terms, router.bias, routing.selection_bias),
             *(
                 routing.top_k,
                 routing.shared,
@@ -151,7 +156,7 @@ class Products:
                 float(routing.scale),
             ),
             *(forced, draw if routing.uniform else None),
-            *(routes.counts, routes.lists, routes.places, routes.weights),
+            *(routes.counts, routes.lists, routes.places, routes.weights, routes.gates),
         )
         return routes
 
@@ -239,7 +244,9 @@ class Products:
 
         def prepare() -> list[Callable[[_Pair], object]]:
             x, uniform = contest.random(size, up.depth), replace(layer.routing, uniform=True)
-            routes = self.route_apart(x, replace(layer, routing=uniform))
+            routes = self.route_apart(
+                contest.random(size, layer.router.depth), replace(layer, routing=uniform)
+            )
             outputs, most = _expert_outputs(x, layer, routes), _CHAINED if assignments <= 64 else 1
             return [
                 functools.partial(self._multiply_pair, x, replace(layer, up=u, down=d), routes, *outputs)

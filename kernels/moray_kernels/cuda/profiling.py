@@ -12,7 +12,16 @@ PARTS = ("experts", "dense", "ssm", "attention", "sampling", "collectives", "res
 # The first part with a word in the kernel's name.
 _WORDS = {
     "experts": ("route_kernel", "combine_kernel"),
-    "ssm": ("simple_", "vertical_", "horizontal_", "deferred_", "scan_", "convolve_", "selective_state"),
+    "ssm": (
+        "simple_",
+        "vertical_",
+        "horizontal_",
+        "deferred_",
+        "scan_",
+        "convolve_",
+        "delta_",
+        "selective_state",
+    ),
     "attention": ("append_", "attend_", "unroll_"),
     "dense": ("direct::", "tiled::", "dense::", "activate_", "gemm", "gemv", "nvjet", "cublas", "cutlass"),
     "sampling": ("sample_",),

@@ -10,6 +10,8 @@ from torch import Tensor
 from moray_kernels import (
     PAGE_TOKENS,
     Activation,
+    DeltaNet,
+    DeltaNetShape,
     Experts,
     Mamba,
     MambaShape,
@@ -112,6 +114,13 @@ def random_mamba(shape: MambaShape, device: torch.device = GPU, **changes: Any) 
         "dt_bias": vector(shape.heads) - 3,
     }
     return Mamba(shape=shape, layer=3, first_head=5, **tensors | changes)
+
+
+def random_delta_net(shape: DeltaNetShape, device: torch.device = GPU) -> DeltaNet:
+    like = random_mamba(MambaShape(**vars(shape)), device)
+    return DeltaNet(
+        **{name: value for name, value in vars(like).items() if name != "skip"} | {"shape": shape}
+    )
 
 
 def shuffled_page_table(slots: int, tokens: int, device: torch.device = GPU) -> Tensor:

@@ -43,10 +43,7 @@ class MoeShard(BodyShard):
         self.down = Join("experts", tuple(part.down for part in stack))
         self.parts: list[Part | None] = [*self.router.parts, self.up, self.down, *self.latent]
         self.parts += self.shared.parts if self.shared else ()
-        gated = spec.router.shared_gate is not None
-        self.shapes = [
-            ExpertsShape(spec.router.experts, spec.router.top_k, self.stacked_shared, gated, bool(latent))
-        ]
+        self.shapes = [ExpertsShape(spec.router.experts, spec.router.top_k, self.stacked_shared)]
         self.activations = (spec.router.top_k + self.stacked_shared) * sum(self.down.result_shape[1:])
         self.activations += self.shared.activations if self.shared else 0
 

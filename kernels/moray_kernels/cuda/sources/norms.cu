@@ -1,4 +1,4 @@
-// RMSNorm with the residual sum, and Mamba's gated norm. A block keeps one row or group in registers.
+// RMSNorm with the residual sum, and the recurrent layers' gated norms. A block keeps one row or group in registers.
 #include "common/numbers.cuh"
 
 namespace moray {
@@ -104,6 +104,22 @@ __global__ void __launch_bounds__(512) gated_norm_kernel(GatedArguments p) {
   store_normed(p.out[token] + first, values, weights, rsqrtf(mean + p.epsilon), p.width);
 }
 
+constexpr int kHeadWidth = 128, kHeadThreads = 128;
+
+// Sixteen lanes share a head. The width in the arguments is that of them all.
+__global__ void __launch_bounds__(kHeadThreads) norm_then_gate_kernel(GatedArguments p) {
+  const int token = blockIdx.x, wanted = 8 * (blockIdx.y * kHeadThreads + threadIdx.x),
+            column = min(wanted, p.width - 8);
+  const Octet weights = Octet::load(p.weight + column % kHeadWidth);
+  begin_short_kernel();
+  Octet values = Octet::load(p.y[token] + column);
+  const Octet gate = Octet::load(p.gate[token] + column);
+  const float factor = rsqrtf(reduce_lanes<kHeadWidth / 8>(values.dot(values)) / kHeadWidth + p.epsilon);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] *= factor * weights[i] * silu(gate[i]);
+  if (wanted < p.width) values.store(p.out[token] + column);
+}
+
 }  // namespace
 
 void add_rms_norm(Tensor x, MaybeTensor residual, Tensor weight, double epsilon, Tensor out) {
@@ -138,7 +154,17 @@ void gated_norm(Tensor y, Tensor gate, MaybeTensor weight, int group_width, doub
   });
 }
 
+void norm_then_gate(Tensor y, Tensor gate, Tensor weight, double epsilon, Tensor out) {
+  const int tokens = y.size(0), width = y.size(1);
+  MORAY_REQUIRE(weight.numel() == kHeadWidth && width % kHeadWidth == 0) << "the heads must be of " << kHeadWidth;
+  launch(norm_then_gate_kernel, dim3(tokens, ceil_div(width, 8 * kHeadThreads)), kHeadThreads, 0,
+         GatedArguments{matrix<const bf16>(y, "y", tokens, width), matrix<const bf16>(gate, "gate", tokens, width),
+                        matrix<bf16>(out, "out", tokens, width), flat<const float>(weight, "weight", kHeadWidth, 16),
+                        width, float(epsilon)});
+}
+
 }  // namespace moray
 
 MORAY_EXPORT(add_rms_norm);
 MORAY_EXPORT(gated_norm);
+MORAY_EXPORT(norm_then_gate);

@@ -12,16 +12,12 @@
 #include "../common/cluster.cuh"
 #include "../common/ring.cuh"
 #include "../common/tensor_copy.cuh"
-#include "state.cuh"
+#include "../recurrent/chunks.cuh"
 
 namespace moray {
 namespace {
 
-constexpr int kChunk = 64;
-constexpr int kBlockRows = 64;
 constexpr int kMaxStages = 4;
-
-using Chunk = SharedMatrix<kChunk>;  // a row for each token
 
 struct Arguments : Recurrence {
   const PrefillRow* rows;
@@ -194,7 +190,6 @@ struct Preparer {
   }
 };
 
-// Each warp keeps 16 rows of the state as sums of the tensor cores, and computes y as [row][token].
 template <int N>
 struct StateKeeper {
   const Arguments& p;
@@ -205,27 +200,7 @@ struct StateKeeper {
 
   template <typename State, bool Store>
   MORAY_INLINE void exchange() {
-    if (row >= place.rows) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      State* memory = p.state_row<State>(place.sequence.slot, place.first_row + row + lane / 4 + 8 * half);
-#pragma unroll
-      for (int tile = 0; tile < N / 8; ++tile) {
-        float &even = state[tile][2 * half], &odd = state[tile][2 * half + 1];
-        State* pair = memory + 8 * tile + lane % 4 * 2;
-        if constexpr (Store) {
-          store_pair(pair, even, odd);
-        } else {
-          const float2 loaded = load_pair(pair);
-          even = loaded.x, odd = loaded.y;
-        }
-      }
-    }
-  }
-
-  // The lane's two tokens in an octet.
-  MORAY_INLINE float2 of_tokens(const float (&values)[kChunk], int octet) const {
-    return load_as<float2>(&values[8 * octet + lane % 4 * 2]);
+    if (row < place.rows) exchange_state<State, Store>(p, state, place.sequence.slot, place.first_row + row, lane);
   }
 
   // Each token's x, weighted as it counts at the chunk's end.
@@ -235,7 +210,7 @@ struct StateKeeper {
       stage.x().load_transposed(inputs[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 x = unpack(inputs[k][i]), weights = of_tokens(stage.decays().to_end, 2 * k + i / 2);
+        const float2 x = unpack(inputs[k][i]), weights = of_tokens(stage.decays().to_end, 2 * k + i / 2, lane);
         inputs[k][i] = pack(x.x * weights.x, x.y * weights.y);
       }
     }
@@ -299,7 +274,7 @@ struct StateKeeper {
       stage.x().load_transposed(x[k], 16 * k, row, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 own = unpack(x[k][i]), decay = of_tokens(stage.decays().from_start, 2 * k + i / 2);
+        const float2 own = unpack(x[k][i]), decay = of_tokens(stage.decays().from_start, 2 * k + i / 2, lane);
         float* sums = y[2 * k + i / 2] + i % 2 * 2;
         sums[0] = sums[0] * decay.x + skip * own.x, sums[1] = sums[1] * decay.y + skip * own.y;
       }
@@ -315,28 +290,11 @@ struct StateKeeper {
     pin(y), pin(state);
   }
 
-  // y is turned round in the place of the warp's own x, so that a token's 16 rows leave as one sector.
   MORAY_INLINE void emit(const float (&y)[kChunk / 8][4], const Stage<N>& stage, int first) const {
-    __syncwarp();
-#pragma unroll
-    for (int k = 0; k < kChunk / 16; ++k) {
-      uint32_t narrowed[4];
-      narrow_to_operand(narrowed, y + 2 * k);
-      stage.x().store_transposed(narrowed, 16 * k, row, lane);
-    }
-    __syncwarp();
-    const int column = row + lane % 2 * 8;
-    uint32_t octets[kChunk / 16][4];
-#pragma unroll
-    for (int k = 0; k < kChunk / 16; ++k) load_shared(octets[k], stage.x().at(16 * k + lane / 2, column));
+    const Outputs outputs(y, stage.x(), row, lane);
     stage.drained().arrive();
-#pragma unroll
-    for (int k = 0; k < kChunk / 16; ++k) {
-      const int t = first + 16 * k + lane / 2;
-      if (t >= place.sequence.length || row >= place.rows) break;
-      store_as(p.y[place.sequence.first_token + t] + place.first_row + column,
-               uint4{octets[k][0], octets[k][1], octets[k][2], octets[k][3]});
-    }
+    const int tokens = row < place.rows ? place.sequence.length - first : 0;
+    outputs.store(p, place.sequence.first_token + first, tokens, place.first_row + row, lane);
   }
 
   MORAY_INLINE void run(Stage<N> stage) {

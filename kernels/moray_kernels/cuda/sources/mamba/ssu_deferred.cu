@@ -6,37 +6,17 @@
 //   true state = decay * S + sum weight[j] * x[j] ⊗ B[j]
 //   y = decay * (S · C) + sum weight[j] * (B[j] · C) * x[j] + D * x
 // Anything else that reads the state must `settle` it first.
-#include "update.cuh"
+#include "../recurrent/update.cuh"
 
 namespace moray {
 namespace {
 
-constexpr int kSteps = 8;
-constexpr int kSmallBatch = 8;
+constexpr int kSteps = kDeferredSteps;
 
 struct Arguments : Update {
-  bf16* pending_x;            // [slot][head][step][row]
-  bf16* pending_b;            // [slot][group][step][column]
-  float* pending_steps;       // [slot][head][step]
-  int* pending_count;         // [slot][head][row group]; a block reads and writes only its own
+  Pending<bf16> pending;
   const PrefillRow* prefill;  // for settling: if it is there, it names the slots
 };
-
-// Adds up each of `values` over a row's lanes. At each exchange a lane passes half of its values on and
-// keeps the other half, so that it ends with only one sum: that of values[lane / (Lanes / Count)].
-template <int Lanes, int Count>
-MORAY_INLINE float scatter_sums(float (&values)[Count], int lane) {
-#pragma unroll
-  for (int kept = Count / 2, distance = Lanes / 2; kept > 0; kept /= 2, distance /= 2) {
-    const bool upper = lane & distance;
-#pragma unroll
-    for (int i = 0; i < kept; ++i) {
-      const float mine = upper ? values[i + kept] : values[i], theirs = upper ? values[i] : values[i + kept];
-      values[i] = mine + __shfl_xor_sync(kAllLanes, theirs, distance);
-    }
-  }
-  return values[0];
-}
 
 // A team of eight lanes shares some neighbouring rows, and reads them a line (a piece for each lane) at a time.
 template <typename State, int N, int BlockRows>
@@ -93,11 +73,11 @@ struct Block : Layout<State, N, BlockRows> {
   MORAY_INLINE void prefetch(const int* counts) const {
     if (threadIdx.x < kUpdateThreads - 32 || !elect_one()) return;
     const int head = p.head_rows.divide(run.first), heads = p.head_rows.divide(run.first + run.count - 1) + 1 - head;
-    const int64_t first_step = (int64_t{run.slot} * p.heads + head) * kSteps;
+    const int64_t first_step = p.pending.first_step(p, run.slot, head);
     prefetch_to_l2(p.state_row<State>(run.slot, run.first), run.count * N);
-    prefetch_to_l2(p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N, kSteps * N);
-    prefetch_to_l2(p.pending_x + first_step * p.head_size, heads * kSteps * p.head_size);
-    prefetch_to_l2(counts), prefetch_to_l2(p.pending_steps + first_step);
+    prefetch_to_l2(p.pending.first_b(p, run), kSteps * N);
+    prefetch_to_l2(p.pending.x + first_step * p.head_size, heads * kSteps * p.head_size);
+    prefetch_to_l2(counts), prefetch_to_l2(p.pending.steps + first_step);
     prefetch_to_l2(p.decay_rate + head), prefetch_to_l2(p.skip + head), prefetch_to_l2(p.dt_bias + head);
   }
 
@@ -113,7 +93,7 @@ struct Block : Layout<State, N, BlockRows> {
   MORAY_INLINE void gather_tokens() {
     constexpr int kLanes = N / 8, kAtOnce = kUpdateThreads / kLanes, kEach = ceil_div(kSteps, kAtOnce);
     const int column = threadIdx.x % kLanes * 8, first = threadIdx.x / kLanes;
-    bf16* kept = p.pending_b + (int64_t{run.slot} * p.groups + run.group) * kSteps * N + column;
+    bf16* kept = p.pending.first_b(p, run) + column;
     uint4 b[kEach], fresh{}, c{};
 #pragma unroll
     for (int i = 0; i < kEach; ++i) b[i] = load_as<uint4>(kept + min(first + i * kAtOnce, kSteps - 2) * N);
@@ -143,10 +123,10 @@ struct Block : Layout<State, N, BlockRows> {
     const int j = kSteps - 1 - threadIdx.x % kSteps, offset = threadIdx.x / kSteps * 8;
     const int row = run.first + (offset < run.count ? offset : 0);
     const int head = p.head_rows.divide(row), within = row - head * p.head_size;
-    const int64_t place = (int64_t{run.slot} * p.heads + head) * kSteps + min(j, kSteps - 2);
-    bf16* kept_x = p.pending_x + place * p.head_size + within;
+    const int64_t place = p.pending.first_step(p, run.slot, head) + min(j, kSteps - 2);
+    bf16* kept_x = p.pending.x + place * p.head_size + within;
     const uint4 old_x = load_as<uint4>(kept_x), new_x = Settle ? uint4{} : load_as<uint4>(p.xbc[run.token] + row);
-    const float old_step = p.pending_steps[place], rate = p.decay_rate[head], skip = p.skip[head];
+    const float old_step = p.pending.steps[place], rate = p.decay_rate[head], skip = p.skip[head];
     const float new_step = Settle ? 0 : p.step(run.token, head);
 
     const float step = j < pending ? old_step : j == current ? new_step : 0;
@@ -158,7 +138,7 @@ struct Block : Layout<State, N, BlockRows> {
     x.times(skip).store(&tokens.skipped[offset]);
     if (!appends() || offset >= run.count) return;
     store_as(kept_x, new_x);
-    if (within == 0) p.pending_steps[place] = step;
+    if (within == 0) p.pending.steps[place] = step;
   }
 
   MORAY_INLINE void emit_outputs() const {
@@ -245,12 +225,11 @@ template <typename State, int N, int BlockRows, bool Settle>
 __global__ void __launch_bounds__(kUpdateThreads, BlockRows * N * sizeof(State) > 16 * 1024 ? 4 : 5)
     deferred_kernel(const __grid_constant__ Arguments p) {
   __shared__ Tokens<N, BlockRows> tokens;
-  Block<State, N, BlockRows> block{{}, p, tokens, RowRun(p, BlockRows)};
-  RowRun& run = block.run;
   const bool of_prefill = Settle && p.prefill;
-  if (of_prefill) run.slot = p.prefill[run.token].slot;
+  Block<State, N, BlockRows> block{{}, p, tokens, RowRun(p, BlockRows, of_prefill ? p.prefill : nullptr)};
+  const RowRun& run = block.run;
   const int position = (of_prefill ? p.prefill[run.token].position : p.positions[run.token]) - Settle;
-  int* counts = p.pending_count + (int64_t{run.slot} * p.heads * p.head_size + run.first) / kRowGroup;
+  int* counts = p.pending.counts(p, run);
   if (kHopper && !Settle && gridDim.z <= kSmallBatch) block.prefetch(counts);
   begin_long_kernel();
   if (Settle ? run.slot == 0 : skip_padding(p, run.slot, run.token, run.first, run.count)) return;
@@ -268,18 +247,15 @@ __global__ void __launch_bounds__(kUpdateThreads, BlockRows * N * sizeof(State) 
   if (writes) block.write_state(position);
 }
 
-Arguments with_pending(const Update& update, const Tensor& state, Tensor x, Tensor b, Tensor steps, Tensor count) {
-  const int64_t slots = state.size(0), heads = slots * update.heads;
-  return {update, flat<bf16>(x, "pending_x", heads * kSteps * update.head_size, 16),
-          flat<bf16>(b, "pending_b", slots * update.groups * kSteps * update.state_size, 16),
-          flat<float>(steps, "pending_steps", heads * kSteps, 16),
-          flat<int>(count, "pending_count", heads * update.head_size / kRowGroup, 16)};
+Arguments with_pending(const Update& update, const Tensor& state, MORAY_PENDING_PARAMETERS) {
+  MORAY_REQUIRE(pending_count.has_value()) << "deferring needs the pending tensors";
+  return {update, {update, state, MORAY_PENDING_ARGUMENTS}};
 }
 
 }  // namespace
 
-void ssu_deferred(MORAY_UPDATE_PARAMETERS, int block_rows, Tensor x, Tensor b, Tensor steps, Tensor count) {
-  const Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, x, b, steps, count);
+void ssu_deferred(MORAY_UPDATE_PARAMETERS, int block_rows, MORAY_PENDING_PARAMETERS) {
+  const Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, MORAY_PENDING_ARGUMENTS);
   with_state(state, [&](auto type, auto size) {
     using State = decltype(type);
     constexpr int kSize = decltype(size)::value;
@@ -291,8 +267,8 @@ void ssu_deferred(MORAY_UPDATE_PARAMETERS, int block_rows, Tensor x, Tensor b, T
 }
 
 // Writes what is pending: for the rows of `prefill` if it is given, else for the decode rows.
-void settle(MORAY_UPDATE_PARAMETERS, MaybeTensor prefill, Tensor x, Tensor b, Tensor steps, Tensor count) {
-  Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, x, b, steps, count);
+void settle(MORAY_UPDATE_PARAMETERS, MaybeTensor prefill, MORAY_PENDING_PARAMETERS) {
+  Arguments p = with_pending(describe_update(MORAY_UPDATE_ARGUMENTS), state, MORAY_PENDING_ARGUMENTS);
   if (prefill.has_value()) p.prefill = prefill_rows(prefill.value()), tokens = prefill.value().size(0);
   with_state(state, [&](auto type, auto size) {
     constexpr int kSize = decltype(size)::value, kRows = rows_in<decltype(type), kSize>(16);

@@ -1,7 +1,7 @@
 // SSU `horizontal`: each thread owns a row and keeps its sum, so no lanes have to add up. A warp walks
 // across its 32 rows in tiles 128 bytes wide, which pass through shared memory in both directions so that
 // memory still sees whole lines.
-#include "update.cuh"
+#include "../recurrent/update.cuh"
 
 namespace moray {
 namespace {

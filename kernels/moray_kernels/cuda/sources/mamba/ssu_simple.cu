@@ -1,5 +1,5 @@
 // SSU `simple`: every thread requests its share of the state at once, straight into registers.
-#include "update.cuh"
+#include "../recurrent/update.cuh"
 
 namespace moray {
 namespace {

@@ -1,6 +1,6 @@
 // SSU `vertical`: a block walks down the state in tiles of whole rows, with later tiles already on their
 // way to shared memory. The lanes that share a row add up its output.
-#include "update.cuh"
+#include "../recurrent/update.cuh"
 
 namespace moray {
 namespace {

@@ -5,7 +5,7 @@
 
 namespace moray {
 
-constexpr int kMaxRouted = 256;
+constexpr int kMaxRouted = 512;
 
 struct RouteArguments {
   Rows<const float> logits;  // `terms` neighbouring columns add up to one logit
@@ -20,6 +20,7 @@ struct RouteArguments {
   Rows<int> lists;
   int2* places;
   float* weights;
+  float* gates;  // [token], or null: the shared experts' weight, from one more logit
 };
 
 struct Choice {
@@ -31,8 +32,8 @@ struct Choice {
 template <int Scores>
 struct Router {
   struct Shared {
-    float2 biases[kMaxRouted];  // of the logit, and of the choice
-    int tallies[kMaxRouted];
+    float2 biases[32 * Scores];  // of the logit, and of the choice
+    int tallies[32 * Scores];
   };
   const RouteArguments& p;
   Shared& shared;
@@ -40,7 +41,7 @@ struct Router {
 
   // Needs nothing from the kernel before. The block must synchronise between this and route().
   MORAY_INLINE Router(const RouteArguments& p, Shared& shared) : p(p), shared(shared), lane(threadIdx.x % 32) {
-    if (const int expert = threadIdx.x; expert < p.experts) {
+    for (int expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
       shared.biases[expert] = {p.bias ? p.bias[expert] : 0, p.selection_bias ? p.selection_bias[expert] : 0};
       shared.tallies[expert] = 0;
     }
@@ -55,6 +56,7 @@ struct Router {
       const float* terms = p.logits[token] + min(32 * i + lane, p.experts - 1) * p.terms;
       scores[i] = __ldcg(terms), rests[i] = __ldcg(terms + p.terms - 1);
     }
+    const float gate = p.gates ? gate_of(token) : 1.0f;
     uint32_t keys[Scores] = {};  // 0 marks an expert that is absent or taken, so even NaN picks a real one
 #pragma unroll
     for (int i = 0; i < Scores; ++i) {
@@ -84,7 +86,14 @@ struct Router {
       score = __shfl_sync(kAllLanes, score, winner % 32);
       if (lane == choice) mine = {winner, score};
     }
-    return {mine.expert, weigh(mine.weight)};
+    if (p.gates && lane == 0) p.gates[token] = gate;
+    const float weight = weigh(mine.weight);
+    return {mine.expert, lane < p.top_k ? weight : gate};
+  }
+
+  MORAY_INLINE float gate_of(int token) const {
+    const float* terms = p.logits[token] + p.experts * p.terms;
+    return sigmoid(__ldcg(terms) + (p.terms > 1 ? __ldcg(terms + 1) : 0) + (p.bias ? p.bias[p.experts] : 0));
   }
 
   MORAY_INLINE float weigh(float score) const {
@@ -95,7 +104,7 @@ struct Router {
       weight = routed ? expf(score - largest) : 0;
     }
     if (!p.sigmoid || p.normalize) weight /= reduce_lanes(weight) + 1e-20f;
-    return routed ? weight * p.scale : 1.0f;
+    return weight * p.scale;
   }
 
   // The whole block calls this, each warp with a token of its own, or one past the last. The order of a list varies
@@ -107,7 +116,7 @@ struct Router {
     const Choice choice = exists ? choose(token) : Choice{};
     const int within = routed ? atomicAdd(&tallies[choice.expert], 1) : 0;
     __syncthreads();
-    if (const int expert = threadIdx.x; expert < p.experts) {
+    for (int expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
       if (only_block) p.counts[expert] = tallies[expert];
       tallies[expert] = only_block || !tallies[expert] ? 0 : atomicAdd(p.counts + expert, tallies[expert]);
     }

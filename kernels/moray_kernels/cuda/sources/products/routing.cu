@@ -8,7 +8,8 @@
 namespace moray {
 namespace {
 
-constexpr int kRouterWarps = 12;
+// As many as have room for their rings beside the router's tables, on the smallest card.
+constexpr int router_warps(int scores) { return scores <= 8 ? 12 : 11; }
 
 // For logits that are there already.
 template <int Scores>
@@ -28,7 +29,7 @@ struct ScoreArguments {
 
 // Computes the logits too. Of the blocks that share eight tokens, the last to finish routes them.
 template <int Scores>
-__global__ void __launch_bounds__(32 * kRouterWarps, 2)
+__global__ void __launch_bounds__(32 * router_warps(Scores), Scores <= 8 ? 2 : 1)
     score_and_route_kernel(const __grid_constant__ ScoreArguments p) {
   __shared__ typename Router<Scores>::Shared shared;
   const Router<Scores> router(p.routing, shared);
@@ -68,7 +69,7 @@ void score_and_route(const Product& product, const RouteArguments& routing, Tens
   if (cluster_bytes) {
     const int panels = std::max(2, ceil_div(product.rows, kPanelRows));  // routing takes eight warps
     const auto plan = dense::plan<Bf16>(product, kClusterTokens, panels, dense::kMaxSplits,
-                                        cluster_bytes - sizeof(typename Router<Scores>::Shared));
+                                        cluster_bytes - aligned_stage(sizeof(typename Router<Scores>::Shared)));
     MORAY_REQUIRE(plan.grid.x == dense::kMaxSplits) << "the router is too narrow for a cluster";
     return launch(clustered_route_kernel<Scores>, plan.grid, plan.threads, plan.shared_bytes,
                   ClusterArguments{plan.arguments, routing}, dim3(plan.grid.x));
@@ -76,8 +77,9 @@ void score_and_route(const Product& product, const RouteArguments& routing, Tens
 #endif
   const dim3 grid(ceil_div(product.rows, kStripRows), ceil_div(routing.tokens, 8));
   unsigned* finished = reinterpret_cast<unsigned*>(flat<int>(finished_blocks, "finished_blocks", grid.y));
+  constexpr int kRouterWarps = router_warps(Scores);
   constexpr int kRingBytes = kRouterWarps * Bf16::Reader::kPlaces * Bf16::Reader::kPlaceBytes;
-  static_assert(kRingBytes + sizeof(typename Router<Scores>::Shared) <= kSmallestSharedBytes);  // with none to spare
+  static_assert(kRingBytes + sizeof(typename Router<Scores>::Shared) <= kSmallestSharedBytes);
   launch(score_and_route_kernel<Scores>, grid, 32 * kRouterWarps, kRingBytes,
          ScoreArguments{{product, 1, kRouterWarps, ceil_div(product.chunks, kRouterWarps)}, routing, finished});
 }
@@ -85,6 +87,8 @@ void score_and_route(const Product& product, const RouteArguments& routing, Tens
 struct CombineArguments {
   Rows<const bf16> results;
   const float* weights;
+  Rows<const bf16> shared;  // may be null
+  const float* gates;       // the same
   Rows<bf16> out;
   int width, choices, experts;
   int* counts;
@@ -100,7 +104,7 @@ __global__ void __launch_bounds__(128) combine_kernel(CombineArguments p) {
     if (threadIdx.x == 0 && p.random_draw) atomicAdd(p.random_draw, 1);
   }
   if (column >= p.width) return;
-  Octet total{};
+  Octet total = p.shared.data ? Octet::load(p.shared[token] + column).times(p.gates ? p.gates[token] : 1) : Octet{};
 #pragma unroll 4
   for (int assignment = token * p.choices; assignment < (token + 1) * p.choices; ++assignment) {
     const Octet result = Octet::load(p.results[assignment] + column);
@@ -117,18 +121,18 @@ __global__ void __launch_bounds__(128) combine_kernel(CombineArguments p) {
 void route(MaybeTensor x, Tensor router, Tensor finished_blocks, int cluster_bytes, Tensor logits, int experts,
            int terms, MaybeTensor bias, MaybeTensor selection_bias, int top_k, int shared, bool sigmoid, bool normalize,
            double scale, MaybeTensor forced, MaybeTensor random_draw, Tensor counts, Tensor lists, Tensor places,
-           Tensor weights) {
-  const int tokens = logits.size(0), assignments = tokens * (top_k + shared);
+           Tensor weights, MaybeTensor gates) {
+  const int tokens = logits.size(0), assignments = tokens * (top_k + shared), rows = experts + gates.has_value();
   MORAY_REQUIRE(experts <= kMaxRouted && top_k >= 1 && top_k <= experts && top_k + shared <= 32)
       << "a router has at most " << kMaxRouted << " experts, and a token at most 32";
-  MORAY_REQUIRE(terms >= 1 && terms <= 2 && logits.size(1) >= experts * terms) << "logits has too few columns";
+  MORAY_REQUIRE(terms >= 1 && terms <= 2 && logits.size(1) >= rows * terms) << "logits has too few columns";
   const RouteArguments arguments{matrix<const float>(logits, "logits", tokens, logits.size(1), 4),
                                  tokens,
                                  experts,
                                  terms,
                                  top_k,
                                  shared,
-                                 flat<const float>(bias, "bias", experts),
+                                 flat<const float>(bias, "bias", rows),
                                  flat<const float>(selection_bias, "selection_bias", experts),
                                  sigmoid,
                                  normalize,
@@ -138,10 +142,11 @@ void route(MaybeTensor x, Tensor router, Tensor finished_blocks, int cluster_byt
                                  flat<int>(counts, "counts", experts + shared),
                                  matrix<int>(lists, "lists", experts + shared, tokens, 4),
                                  reinterpret_cast<int2*>(flat<int>(places, "places", 2 * assignments, 8)),
-                                 flat<float>(weights, "weights", assignments)};
+                                 flat<float>(weights, "weights", assignments),
+                                 flat<float>(gates, "gates", tokens)};
   // The code is cold, so the less of it there is, the sooner it ends.
-  const int scores = experts <= 32 ? 1 : experts <= 128 ? 4 : 8, warps = tokens <= 1024 ? 8 : 16;
-  with_constant<1, 4, 8>(scores, "scores", [&](auto constant) {
+  const int scores = experts <= 32 ? 1 : experts <= 128 ? 4 : experts <= 256 ? 8 : 16, warps = tokens <= 1024 ? 8 : 16;
+  with_constant<1, 4, 8, 16>(scores, "scores", [&](auto constant) {
     constexpr int kScores = decltype(constant)::value;
     if (!x.has_value()) return launch(route_kernel<kScores>, ceil_div(tokens, warps), 32 * warps, 0, arguments);
     const Product product =
@@ -150,17 +155,22 @@ void route(MaybeTensor x, Tensor router, Tensor finished_blocks, int cluster_byt
   });
 }
 
-void combine(Tensor results, Tensor weights, Tensor out, Tensor counts, MaybeTensor random_draw) {
+// `shared` is the result of an expert that is not in the stack.
+void combine(Tensor results, Tensor weights, MaybeTensor shared, MaybeTensor gates, Tensor out, Tensor counts,
+             MaybeTensor random_draw) {
   const int tokens = out.size(0), width = out.size(1), choices = tokens ? results.size(0) / tokens : 0;
   MORAY_REQUIRE(width % 8 == 0) << "the width must be a multiple of 8";
-  const CombineArguments arguments{matrix<const bf16>(results, "results", tokens * choices, width),
-                                   flat<const float>(weights, "weights", tokens * choices),
-                                   matrix<bf16>(out, "out", tokens, width),
-                                   width,
-                                   choices,
-                                   int(counts.numel()),
-                                   flat<int>(counts, "counts", 0),
-                                   flat<int>(random_draw, "random_draw", 1)};
+  const CombineArguments arguments{
+      matrix<const bf16>(results, "results", tokens * choices, width),
+      flat<const float>(weights, "weights", tokens * choices),
+      shared.has_value() ? matrix<const bf16>(shared.value(), "shared", tokens, width) : Rows<const bf16>{},
+      flat<const float>(gates, "gates", tokens),
+      matrix<bf16>(out, "out", tokens, width),
+      width,
+      choices,
+      int(counts.numel()),
+      flat<int>(counts, "counts", 0),
+      flat<int>(random_draw, "random_draw", 1)};
   launch(combine_kernel, dim3(tokens, ceil_div(width, 8 * 128)), 128, 0, arguments);
 }
 

@@ -25,9 +25,9 @@ struct Tiling {
 
 // A group is one tile's worth of an expert's tokens.
 struct Schedule {
-  static constexpr int kMaxExperts = 320;
-  int counts[kMaxExperts];
+  static constexpr int kMaxExperts = 544;
   int groups_before[kMaxExperts + 1];
+  uint8_t shortfalls[kMaxExperts];  // of each count from whole groups: a byte, to leave shared memory to the stages
 
   MORAY_INLINE void build(const Product& p, const Tiling& tiling, int lane) {
     int loaded[kMaxExperts / 32];
@@ -39,8 +39,9 @@ struct Schedule {
 #pragma unroll
     for (int i = 0; i < kMaxExperts / 32; ++i) {
       if (32 * i >= p.experts) break;
-      const int running = running_sum(tiling.tokens.divide(loaded[i] + tiling.tokens.divisor - 1), lane);
-      counts[32 * i + lane] = loaded[i];
+      const int groups = tiling.tokens.divide(loaded[i] + tiling.tokens.divisor - 1),
+                running = running_sum(groups, lane);
+      shortfalls[32 * i + lane] = groups * tiling.tokens.divisor - loaded[i];
       groups_before[32 * i + lane + 1] = total + running;
       total += __shfl_sync(kAllLanes, running, 31);
     }
@@ -62,7 +63,8 @@ struct Schedule {
     const int group = tiling.columns.divide(index), column = index - group * tiling.columns.divisor;
     const int expert = expert_of(p, group);
     // Even shares: 140 tokens go as 80 and 60, not as 128 and 12.
-    const int count = counts[expert], groups = groups_before[expert + 1] - groups_before[expert];
+    const int groups = groups_before[expert + 1] - groups_before[expert];
+    const int count = groups * tiling.tokens.divisor - shortfalls[expert];
     const int share = groups == 1 ? count : 16 * ceil_div(count, 16 * groups);
     const int first_token = (group - groups_before[expert]) * share;
     const int first_panel = tiling.columns.divide(column * tiling.all_panels);

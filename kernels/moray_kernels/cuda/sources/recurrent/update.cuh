@@ -1,4 +1,4 @@
-// What the four SSU algorithms share: their arguments, and reading and rounding the state.
+// What the one-token updates share: their arguments, reading and rounding the state, and putting off its write.
 #pragma once
 
 #include "state.cuh"
@@ -6,6 +6,8 @@
 namespace moray {
 
 constexpr int kUpdateThreads = 128;
+constexpr int kDeferredSteps = 8;
+constexpr int kSmallBatch = 8;  // rows that only wait for memory, and do not fill it
 
 struct Update : Recurrence {
   const int *slots, *positions;
@@ -86,6 +88,22 @@ struct RowShare {
   }
 };
 
+// Adds up each of `values` over a row's lanes. At each exchange a lane passes half of its values on and
+// keeps the other half, so that it ends with only one sum: that of values[lane / (Lanes / Count)].
+template <int Lanes, int Count>
+MORAY_INLINE float scatter_sums(float (&values)[Count], int lane) {
+#pragma unroll
+  for (int kept = Count / 2, distance = Lanes / 2; kept > 0; kept /= 2, distance /= 2) {
+    const bool upper = lane & distance;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      const float mine = upper ? values[i + kept] : values[i], theirs = upper ? values[i] : values[i + kept];
+      values[i] = mine + __shfl_xor_sync(kAllLanes, theirs, distance);
+    }
+  }
+  return values[0];
+}
+
 // What one row of the state needs of the token.
 struct RowInput {
   float decay, input, skip;
@@ -108,7 +126,9 @@ struct RowInput {
 struct RowRun {
   int token, slot, group, first, count;
 
-  MORAY_INLINE RowRun(const Update& p, int longest) : token(blockIdx.z), slot(p.slots[token]), group(blockIdx.y) {
+  // The tokens are the decode rows; or, given `prefill`, its rows.
+  MORAY_INLINE RowRun(const Update& p, int longest, const PrefillRow* prefill = nullptr)
+      : token(blockIdx.z), slot(prefill ? prefill[token].slot : p.slots[token]), group(blockIdx.y) {
     const int group_rows = p.group_heads.divisor * p.head_size;
     first = group * group_rows + blockIdx.x * longest;
     count = min(longest, group_rows - int(blockIdx.x) * longest);
@@ -116,6 +136,38 @@ struct RowRun {
 
   static dim3 grid(const Update& p, int longest, int tokens) {
     return dim3(ceil_div(p.heads / p.groups * p.head_size, longest), p.groups, tokens);
+  }
+};
+
+#define MORAY_PENDING_PARAMETERS \
+  MaybeTensor pending_x, MaybeTensor pending_b, MaybeTensor pending_steps, MaybeTensor pending_count
+#define MORAY_PENDING_ARGUMENTS pending_x, pending_b, pending_steps, pending_count
+
+// What each slot keeps of the tokens that are not yet in its stored state.
+template <typename Input>
+struct Pending {
+  Input* x;      // [slot][head][step][row]
+  bf16* b;       // [slot][group][step][column]
+  float* steps;  // [slot][head][step]
+  int* count;    // [slot][head][row group]; a block reads and writes only its own
+
+  Pending(const Recurrence& p, const Tensor& state, MORAY_PENDING_PARAMETERS) {
+    const int64_t slots = state.size(0), heads = slots * p.heads;
+    x = flat<Input>(pending_x, "pending_x", heads * kDeferredSteps * p.head_size, 16);
+    b = flat<bf16>(pending_b, "pending_b", slots * p.groups * kDeferredSteps * p.state_size, 16);
+    steps = flat<float>(pending_steps, "pending_steps", heads * kDeferredSteps, 16);
+    count = flat<int>(pending_count, "pending_count", heads * p.head_size / kRowGroup, 16);
+    MORAY_REQUIRE(!x == !count && !b == !count && !steps == !count) << "the pending tensors come together";
+  }
+
+  static MORAY_INLINE int64_t first_step(const Recurrence& p, int slot, int head) {
+    return (int64_t{slot} * p.heads + head) * kDeferredSteps;
+  }
+  MORAY_INLINE bf16* first_b(const Recurrence& p, const RowRun& run) const {
+    return b + (int64_t{run.slot} * p.groups + run.group) * kDeferredSteps * p.state_size;
+  }
+  MORAY_INLINE int* counts(const Recurrence& p, const RowRun& run) const {
+    return count + (int64_t{run.slot} * p.heads * p.head_size + run.first) / kRowGroup;
   }
 };
 

@@ -1,4 +1,5 @@
-// What the scan and the state-update (SSU) kernels share. For each head, with S of [head size][state size]:
+// What the scans and the state updates (SSU) share. The names are Mamba-2's. For each of its heads, with S of [head
+// size][state size]:
 //   step = softplus(dt + dt_bias)     S = exp(step * A) * S + step * x ⊗ B     y = S · C + D * x
 #pragma once
 
@@ -50,7 +51,7 @@ MORAY_INLINE void store_pair(State* pair, float even, float odd) {
 }
 
 #define MORAY_RECURRENCE_PARAMETERS \
-  Tensor xbc, Tensor dt, Tensor y, Tensor state, Tensor decay_rate, Tensor skip, Tensor dt_bias, int groups
+  Tensor xbc, Tensor dt, Tensor y, Tensor state, Tensor decay_rate, MaybeTensor skip, Tensor dt_bias, int groups
 #define MORAY_RECURRENCE_ARGUMENTS xbc, dt, y, state, decay_rate, skip, dt_bias, groups
 
 template <typename Body>

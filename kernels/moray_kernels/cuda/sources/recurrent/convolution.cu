@@ -1,12 +1,11 @@
 // The causal depthwise convolution of width 4, with bias and SiLU. A thread takes eight channels.
-#include "../common/numbers.cuh"
+#include "../common/rows.cuh"
 
 namespace moray {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kHistory = 3;
-constexpr int kRunTokens = 32;  // what one thread takes of a prefill row at a time
 
 struct Arguments {
   Rows<const bf16> x;
@@ -15,7 +14,7 @@ struct Arguments {
   const float *weight, *bias;
   int channels, decode_rows;
   const int* slots;
-  const PrefillRow* prefill;
+  Pieces runs;  // a thread takes one, of a prefill row
 
   MORAY_INLINE bf16* kept(int slot, int index) const { return history + (int64_t{slot} * kHistory + index) * channels; }
 };
@@ -66,33 +65,32 @@ __global__ void __launch_bounds__(kThreads) convolve_decode_kernel(Arguments p) 
 }
 
 __global__ void __launch_bounds__(kThreads) convolve_prefill_kernel(Arguments p) {
-  begin_long_kernel();
   const int channel = 8 * (blockIdx.x * kThreads + threadIdx.x);
-  const PrefillRow row = p.prefill[blockIdx.z];
-  if (channel >= p.channels || blockIdx.y * kRunTokens >= row.length) return;
+  const Pieces::Piece run = p.runs[blockIdx.y];
+  const PrefillRow& row = run.row;
+  if (channel >= p.channels || !run.exists()) return wait_for_inputs();
   Filter filter(p, channel);
+  begin_long_kernel();
   const auto input = [&](int token) {
     if (token >= 0) return load_as<uint4>(p.x[row.first_token + token] + channel);
     return row.has_state ? load_as<uint4>(p.kept(row.slot, kHistory + token) + channel) : uint4{};
   };
 
-  for (int first = blockIdx.y * kRunTokens; first < row.length; first += gridDim.y * kRunTokens) {
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) filter.window[i] = input(first - kHistory + i);
-    for (int base = first; base < min(first + kRunTokens, row.length); base += 8) {
-      uint4 inputs[8];
+  for (int i = 0; i < kHistory; ++i) filter.window[i] = input(run.first - kHistory + i);
+  for (int base = run.first; base < min(run.first + (1 << p.runs.shift), row.length); base += 8) {
+    uint4 inputs[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        inputs[i] = load_as<uint4>(p.x[row.first_token + min(base + i, row.length - 1)] + channel);
-      }
+    for (int i = 0; i < 8; ++i) {
+      inputs[i] = load_as<uint4>(p.x[row.first_token + min(base + i, row.length - 1)] + channel);
+    }
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (base + i < row.length) filter.push(inputs[i]).store(p.out[row.first_token + base + i] + channel);
-      }
+    for (int i = 0; i < 8; ++i) {
+      if (base + i < row.length) filter.push(inputs[i]).store(p.out[row.first_token + base + i] + channel);
     }
   }
   // Only the first run reads the old history, so its thread is the one that may replace it.
-  if (blockIdx.y != 0) return;
+  if (run.first != 0) return;
 #pragma unroll
   for (int i = 0; i < kHistory; ++i) filter.window[i] = input(row.length - kHistory + i);
 #pragma unroll
@@ -118,10 +116,9 @@ void convolve(Tensor x, Tensor out, Tensor history, Tensor weight, Tensor bias, 
                       flat<const int>(slots, "slots", decode_rows)};
   launch(convolve_decode_kernel, dim3(blocks, std::min(decode_rows, 128)), kThreads, 0, arguments);
   if (!prefill.has_value()) return;
-  arguments.prefill = prefill_rows(prefill.value());
-  // One long row among many short ones would otherwise launch mostly empty blocks.
-  const int rows = prefill.value().size(0), covered = std::min(tokens, 8 * ceil_div(tokens, rows));
-  launch(convolve_prefill_kernel, dim3(blocks, ceil_div(covered, kRunTokens), rows), kThreads, 0, arguments);
+  // Short runs end sooner, and long ones read the filters less often.
+  arguments.runs = Pieces::of(prefill.value(), tokens <= 768 ? 3 : tokens <= 2048 ? 4 : 5);
+  launch(convolve_prefill_kernel, dim3(blocks, arguments.runs.count(tokens)), kThreads, 0, arguments);
 }
 
 }  // namespace moray

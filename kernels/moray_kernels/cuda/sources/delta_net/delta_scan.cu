@@ -1,0 +1,198 @@
+// Gated DeltaNet's chunked scan for prefill. Once every chunk is solved (solve.cuh), a block walks one sequence for
+// 64 rows of one head, and the state never leaves its registers:
+//
+//   miss[s]  = v[s] - recall[s] * S · k[s]
+//   delta[t] = sum over s of inverse[t][s] * miss[s]
+//   y[t]     = output[t] * S · q[t] + sum over s of pairs[t][s] * delta[s]
+//   S        = from_start[last] * S + sum over s of to_end[s] * delta[s] ⊗ k[s]
+//
+// A second warpgroup fetches the chunks ahead, into a ring of stages.
+#include "../common/ring.cuh"
+#include "solve.cuh"
+
+namespace moray {
+namespace {
+
+constexpr int kMaxStages = 3;
+
+struct Stage : Ring<> {
+  static constexpr int kBytes = 5 * Chunk::kSlabBytes + sizeof(Solution);
+  static_assert(kBytes % kSwizzleAlignment == 0);
+
+  MORAY_INLINE Chunk slab(int n) const { return {memory + n * Chunk::kSlabBytes}; }
+  MORAY_INLINE Chunk keys() const { return slab(0); }
+  MORAY_INLINE Chunk queries() const { return slab(2); }
+  MORAY_INLINE Chunk values() const { return slab(4); }
+  MORAY_INLINE Chunk inverse() const { return slab(5); }
+  MORAY_INLINE Chunk pairs() const { return slab(6); }
+  MORAY_INLINE const Solution::Factors& factors() const {
+    return *static_cast<const Solution::Factors*>(__cvta_shared_to_generic(slab(7).address));
+  }
+  MORAY_INLINE void advance(int stages) { Ring::advance({stages, kBytes}); }
+};
+
+MORAY_INLINE void fetch_chunks(const ScanArguments& p, const PrefillRow& sequence, int first_row, Stage stage) {
+  const int head = blockIdx.y, group = p.group_of(head);
+  const Solution* solution = p.solutions + int64_t{p.chunks.first_of(blockIdx.z)} * p.heads + head;
+  for (int first = 0; first < sequence.length; first += kChunk, solution += p.heads, stage.advance(p.stages)) {
+    const int token = sequence.first_token + first, tokens = sequence.length - first;
+    stage.wait_until_drained();
+    copy_tokens<kHeadSize>(stage.keys(), p.b(token, group), p.xbc.stride, tokens);
+    copy_tokens<kHeadSize>(stage.queries(), p.c(token, group), p.xbc.stride, tokens);
+    copy_tokens<kBlockRows>(stage.values(), p.xbc[token] + first_row, p.xbc.stride, tokens);
+#pragma unroll
+    for (int done = 0; done < sizeof(Solution); done += 16 * kWarpgroupThreads) {
+      const int offset = done + 16 * (threadIdx.x % kWarpgroupThreads);
+      copy_async_if(offset < sizeof(Solution), stage.inverse().address + offset,
+                    reinterpret_cast<const uint8_t*>(solution) + offset);
+    }
+    stage.filled().arrive_after_copies();
+  }
+  commit_copies();
+  wait_for_copies<0>();  // a thread must outlive its copies
+}
+
+struct StateKeeper {
+  using Sums = float[kChunk / 8][4];
+  int row, lane;  // row: the warp's first, within the block
+  float state[kHeadSize / 8][4] = {};
+
+  // Starts `sums` = `operand` times each token's row of `matrix`.
+  template <int Steps>
+  static MORAY_INLINE void start_product(Sums& sums, const uint32_t (&operand)[Steps][4], Chunk matrix) {
+    multiply_by_rows<kChunk, false>(sums, operand[0], matrix, 0, 0);
+#pragma unroll
+    for (int k = 1; k < Steps; ++k) multiply_by_rows<kChunk>(sums, operand[k], matrix, 0, 16 * k);
+    wgmma_commit();
+  }
+
+  MORAY_INLINE void weigh(Sums& sums, const float (&factors)[kChunk]) const {
+#pragma unroll
+    for (int i = 0; i < kChunk / 4; ++i) {
+      const float2 pair = of_tokens(factors, i / 2, lane);
+      sums[i / 2][i % 2 * 2] *= pair.x, sums[i / 2][i % 2 * 2 + 1] *= pair.y;
+    }
+  }
+
+  template <int Steps>
+  static MORAY_INLINE void narrow(uint32_t (&operand)[Steps][4], const float (*sums)[4]) {
+#pragma unroll
+    for (int k = 0; k < Steps; ++k) narrow_to_operand(operand[k], sums + 2 * k);
+    pin(operand);
+  }
+
+  // Also leaves in y the old state's part, and decays the state.
+  MORAY_INLINE void find_deltas(Sums& deltas, Sums& y, const Stage& stage) {
+    uint32_t old[kHeadSize / 16][4], misses[kChunk / 16][4];
+    Sums recalled;
+    narrow(old, state);
+    wgmma_begin();
+    start_product(recalled, old, stage.keys());
+    start_product(y, old, stage.queries());
+    const float decay = stage.factors().from_start[kChunk - 1];
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 2; ++i) state[i / 4][i % 4] *= decay;
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) stage.values().load_transposed(misses[k], 16 * k, row, lane);
+    wgmma_wait<1>();
+    pin(recalled);
+
+#pragma unroll
+    for (int i = 0; i < kChunk / 4; ++i) {
+      const float2 values = unpack(misses[i / 4][i % 4]), recall = of_tokens(stage.factors().recall, i / 2, lane);
+      const float* sums = recalled[i / 2] + i % 2 * 2;
+      misses[i / 4][i % 4] = pack(values.x - recall.x * sums[0], values.y - recall.y * sums[1]);
+    }
+    pin(misses);
+    wgmma_begin();
+    start_product(deltas, misses, stage.inverse());
+    wgmma_wait<1>();
+    pin(y), pin(old);
+    weigh(y, stage.factors().output);
+    wgmma_wait();
+    pin(deltas), pin(misses);
+  }
+
+  MORAY_INLINE Outputs advance(const Stage& stage) {
+    Sums deltas, y;
+    find_deltas(deltas, y, stage);
+    uint32_t own[kChunk / 16][4], at_end[kChunk / 16][4];
+    narrow(own, deltas);
+    weigh(deltas, stage.factors().to_end);
+    narrow(at_end, deltas);
+    pin(y), pin(state);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) multiply_by_rows<kChunk>(y, own[k], stage.pairs(), 0, 16 * k);
+    wgmma_commit();
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk / 16; ++i) {
+      multiply_by_columns<64>(state + i % 2 * 8, at_end[i / 2], stage.keys(), i / 2 * 16, i % 2 * 64);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    pin(y), pin(own);
+    const Outputs outputs(y, stage.values(), row, lane);
+    wgmma_wait();
+    pin(state), pin(at_end);
+    return outputs;
+  }
+};
+
+template <typename State>
+__global__ void __launch_bounds__(2 * kWarpgroupThreads, 1) delta_scan_kernel(const __grid_constant__ ScanArguments p) {
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
+  const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32;
+  Stage stage{{shared_address(memory), shared_address(memory + p.stages * Stage::kBytes), p.stages}};
+  if (threadIdx.x < p.stages) {
+    stage.ahead(threadIdx.x, {p.stages, Stage::kBytes}).expect_arrivals(kWarpgroupThreads, kWarpgroupThreads);
+  }
+  PrefillRow sequence = p.chunks.rows[blockIdx.z];
+  sequence.length = same_in_warp(sequence.length);
+  const int first_row = blockIdx.y * kHeadSize + blockIdx.x * kBlockRows;
+  __syncthreads();
+  begin_long_kernel();
+  if (sequence.length == 0) return;
+  if (warp >= 4) return fetch_chunks(p, sequence, first_row, stage);
+
+  StateKeeper keeper{16 * warp, lane};
+  if (sequence.has_state) exchange_state<State, false>(p, keeper.state, sequence.slot, first_row + keeper.row, lane);
+  for (int first = 0; first < sequence.length; first += kChunk, stage.advance(p.stages)) {
+    stage.wait_until_filled();
+    fence_for_async_units();
+    const Outputs outputs = keeper.advance(stage);
+    stage.drained().arrive();
+    outputs.store(p, sequence.first_token + first, sequence.length - first, first_row + keeper.row, lane);
+  }
+  exchange_state<State, true>(p, keeper.state, sequence.slot, first_row + keeper.row, lane);
+}
+
+}  // namespace
+
+int64_t delta_scan_bytes(int tokens, int rows, int heads) {
+  return int64_t{Pieces{nullptr, rows, kChunkShift}.count(tokens)} * heads * sizeof(Solution);
+}
+
+// `workspace` has delta_scan_bytes(). A block takes as many stages as fit in `shared_bytes`.
+void delta_scan(MORAY_RECURRENCE_PARAMETERS, Tensor b, Tensor prefill, Tensor workspace, int shared_bytes) {
+  constexpr int kStageBytes = Stage::kBytes + Stage::kBarrierBytes;
+  const Recurrence recurrence = describe_recurrence(MORAY_RECURRENCE_ARGUMENTS);
+  const int tokens = xbc.size(0), rows = prefill.size(0), heads = recurrence.heads;
+  const ScanArguments p{
+      recurrence,
+      {recurrence, b, tokens},
+      Pieces::of(prefill, kChunkShift),
+      reinterpret_cast<Solution*>(flat<uint8_t>(workspace, "workspace", delta_scan_bytes(tokens, rows, heads), 16)),
+      std::min(kMaxStages, shared_bytes / kStageBytes)};
+  MORAY_REQUIRE(p.stages >= 1) << "a chunk does not fit in shared memory";
+  launch(delta_solve_kernel, dim3(heads, p.chunks.count(tokens)), kWarpgroupThreads, sizeof(Solver::Shared), p);
+  with_state_type(state, [&](auto type) {
+    launch(delta_scan_kernel<decltype(type)>, dim3(kHeadSize / kBlockRows, heads, rows), 2 * kWarpgroupThreads,
+           p.stages * kStageBytes, p);
+  });
+}
+
+}  // namespace moray
+
+MORAY_EXPORT(delta_scan);
+MORAY_EXPORT(delta_scan_bytes);

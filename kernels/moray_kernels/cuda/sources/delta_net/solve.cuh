@@ -1,0 +1,204 @@
+// All of a chunk's work that does not need the state, so that every chunk of every head can do it at once.
+//
+// A token's delta depends on the earlier ones. With G the running sum of A * step, and for s before t:
+//   overlap[t][s] = beta[t] * exp(G[t] - G[s]) * (k[t] · k[s]) / |k[t]| / |k[s]|
+// The inverse of (1 + overlap) turns what the chunk's first state misses of each v into all the deltas.
+#pragma once
+
+#include "../common/rows.cuh"
+#include "../recurrent/chunks.cuh"
+#include "delta.cuh"
+
+namespace moray {
+
+// What the scan needs of a chunk and a head. The matrices lie as a Chunk does. Tokens past the end change nothing.
+struct Solution {
+  struct Factors {
+    float from_start[kChunk];              // exp(G[t])
+    float recall[kChunk], output[kChunk];  // that, with the scale of k; and with the scale of q
+    float to_end[kChunk];                  // exp(G[last] - G[t])
+  };
+  uint4 inverse[Chunk::kSlabBytes / 16];  // [t][s], times beta[s] / |k[t]|
+  uint4 pairs[Chunk::kSlabBytes / 16];    // [t][s]: what delta[s] adds to y[t]
+  Factors factors;
+};
+
+struct ScanArguments : Recurrence {
+  Strengths strengths;
+  Pieces chunks;
+  Solution* solutions;  // [chunk][head]
+  int stages;
+};
+
+// By a warpgroup: `Columns` of xbc for up to a chunk of `tokens`. The rest, another sequence's, become zeros.
+template <int Columns>
+MORAY_INLINE void copy_tokens(Chunk target, const bf16* first, int64_t stride, int tokens) {
+  const int column = threadIdx.x % 8 * 8;
+#pragma unroll
+  for (int pass = 0; pass < kChunk / 16; ++pass) {
+    const int t = 16 * pass + threadIdx.x % kWarpgroupThreads / 8;
+    const bf16* source = first + (t < tokens ? t : 0) * stride + column;
+#pragma unroll
+    for (int across = 0; across < Columns; across += kSlabColumns) {
+      copy_async(target.at(t, across + column), source + across, t < tokens);
+    }
+  }
+}
+
+struct Solver {
+  struct Shared {
+    union {
+      uint4 keys[2 * Chunk::kSlabBytes / 16];
+      float overlaps[kChunk][kChunk];  // [s][t], so that the solve reads along rows
+    };
+    uint4 queries[2 * Chunk::kSlabBytes / 16];                // and then the two matrices
+    float totals[kChunk], betas[kChunk], key_scales[kChunk];  // totals: G, in powers of two
+  };
+  const ScanArguments& p;
+  Shared& shared;
+  Solution& solution;
+  int warp, lane;
+
+  MORAY_INLINE Chunk keys() const { return {shared_address(shared.keys)}; }
+  MORAY_INLINE Chunk queries() const { return {shared_address(shared.queries)}; }
+  MORAY_INLINE Chunk inverse() const { return queries(); }
+  MORAY_INLINE Chunk pairs() const { return {queries().address + Chunk::kSlabBytes}; }
+  MORAY_INLINE int my_token(int half) const { return 16 * warp + lane / 4 + 8 * half; }
+
+  MORAY_INLINE void fetch(int first_token, int tokens, int head) const {
+    copy_tokens<kHeadSize>(keys(), p.b(first_token, p.group_of(head)), p.xbc.stride, tokens);
+    copy_tokens<kHeadSize>(queries(), p.c(first_token, p.group_of(head)), p.xbc.stride, tokens);
+    commit_copies();
+    if (warp == 0) {
+      float steps[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int t = 2 * lane + i, token = first_token + min(t, tokens - 1);
+        const float step = p.step(token, head), beta = p.strengths.of(token, head);
+        steps[i] = t < tokens ? step : 0, shared.betas[t] = t < tokens ? beta : 0;
+      }
+      const float running = running_sum(steps[0] + steps[1], lane), rate = p.decay_rate[head] * kLog2e;
+      store_as(&shared.totals[2 * lane], float2{rate * (running - steps[1]), rate * running});
+    }
+    wait_for_copies<0>();
+    fence_for_async_units();
+  }
+
+  // The warp's 16 of `vectors` times every key, and the squared lengths of the lane's two.
+  MORAY_INLINE void multiply_by_keys(float (&products)[kChunk / 8][4], float (&squares)[2], Chunk vectors) const {
+    uint32_t own[kHeadSize / 16][4];
+    squares[0] = squares[1] = 0;
+#pragma unroll
+    for (int k = 0; k < kHeadSize / 16; ++k) {
+      vectors.load(own[k], 16 * warp, 16 * k, lane);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack(own[k][i]);
+        squares[i % 2] += pair.x * pair.x + pair.y * pair.y;
+      }
+    }
+    pin(own);
+    wgmma_begin();
+    multiply_by_rows<kChunk, false>(products, own[0], keys(), 0, 0);
+#pragma unroll
+    for (int k = 1; k < kHeadSize / 16; ++k) multiply_by_rows<kChunk>(products, own[k], keys(), 0, 16 * k);
+    wgmma_commit();
+    squares[0] = reduce_lanes<4>(squares[0]), squares[1] = reduce_lanes<4>(squares[1]);
+    wgmma_wait();
+    pin(products);
+  }
+
+  // Leaves the overlaps and the pairs in place of the keys and the queries.
+  MORAY_INLINE void pair_tokens() const {
+    float of_keys[kChunk / 8][4], of_queries[kChunk / 8][4], key_scales[2], query_scales[2];
+    multiply_by_keys(of_keys, key_scales, keys());
+    multiply_by_keys(of_queries, query_scales, queries());
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      key_scales[half] = key_scale(key_scales[half]), query_scales[half] = query_scale(query_scales[half]);
+      if (lane % 4 != 0) continue;
+      const int t = my_token(half);
+      const float from_start = exp2_fast(shared.totals[t]);
+      shared.key_scales[t] = key_scales[half];
+      solution.factors.from_start[t] = from_start;
+      solution.factors.recall[t] = from_start * key_scales[half];
+      solution.factors.output[t] = from_start * query_scales[half];
+      solution.factors.to_end[t] = exp2_fast(fminf(shared.totals[kChunk - 1] - shared.totals[t], 0));
+    }
+    __syncthreads();
+
+#pragma unroll
+    for (int square = 0; square < kChunk / 16; ++square) {
+      uint32_t own_pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i % 2, octet = 2 * square + i / 2, mine = my_token(half), other = 8 * octet + lane % 4 * 2;
+        const float2 totals = of_tokens(shared.totals, octet, lane), betas = of_tokens(shared.betas, octet, lane);
+        const float2 scales = of_tokens(shared.key_scales, octet, lane);
+        // The overlaps take the later tokens, and the pairs the earlier, so one power serves both.
+        const float2 decays{exp2_fast(-fabsf(totals.x - shared.totals[mine])),
+                            exp2_fast(-fabsf(totals.y - shared.totals[mine]))};
+        const float *by_key = of_keys[octet] + 2 * half, *by_query = of_queries[octet] + 2 * half;
+        store_as(&shared.overlaps[mine][other], float2{by_key[0] * decays.x * betas.x * scales.x * key_scales[half],
+                                                       by_key[1] * decays.y * betas.y * scales.y * key_scales[half]});
+        own_pairs[i] = pack(other <= mine ? by_query[0] * decays.x * query_scales[half] : 0,
+                            other < mine ? by_query[1] * decays.y * query_scales[half] : 0);
+      }
+      pairs().store(own_pairs, 16 * warp, 16 * square, lane);
+    }
+  }
+
+  template <int First, int End>
+  MORAY_INLINE void substitute(float (&column)[kChunk]) const {
+#pragma unroll
+    for (int s = First; s < End; ++s) {
+#pragma unroll
+      for (int quad = (s + 1) / 4; quad < kChunk / 4; ++quad) {
+        const float4 overlaps = load_as<float4>(&shared.overlaps[s][4 * quad]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (4 * quad + i > s) column[4 * quad + i] -= (&overlaps.x)[i] * column[s];
+        }
+      }
+    }
+  }
+
+  // A thread finds one column, by forward substitution in float32.
+  MORAY_INLINE void invert() const {
+    const int s = threadIdx.x;
+    float column[kChunk];
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) column[t] = t == s ? shared.betas[s] : 0;
+    if (warp == 0) substitute<0, 32>(column);  // the other warp's columns start with 32 zeros
+    substitute<32, kChunk>(column);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      *static_cast<bf16*>(__cvta_shared_to_generic(inverse().at(t, s) + s % 8 * 2)) =
+          __float2bfloat16(column[t] * shared.key_scales[t]);
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kWarpgroupThreads, 3) delta_solve_kernel(const __grid_constant__ ScanArguments p) {
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t memory[];
+  const int head = blockIdx.x, number = blockIdx.y;
+  const Pieces::Piece chunk = p.chunks[number];
+  begin_long_kernel();
+  if (!chunk.exists()) return;
+
+  Solver::Shared& shared = *reinterpret_cast<Solver::Shared*>(memory);
+  Solution& solution = p.solutions[int64_t{number} * p.heads + head];
+  const Solver solver{p, shared, solution, same_in_warp(threadIdx.x / 32), int(threadIdx.x % 32)};
+  solver.fetch(chunk.row.first_token + chunk.first, chunk.row.length - chunk.first, head);
+  __syncthreads();
+  solver.pair_tokens();
+  __syncthreads();
+  if (threadIdx.x < kChunk) solver.invert();
+  __syncthreads();
+#pragma unroll
+  for (int i = threadIdx.x; i < Chunk::kSlabBytes / 16; i += kWarpgroupThreads) {
+    solution.inverse[i] = shared.queries[i], solution.pairs[i] = shared.queries[Chunk::kSlabBytes / 16 + i];
+  }
+}
+
+}  // namespace moray
