@@ -8,7 +8,16 @@ from unittest.mock import patch
 
 import torch
 
-from moray_kernels import Activation, Attention, AttentionShape, Batch, DeltaNetShape, Rope, WeightFormat
+from moray_kernels import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Batch,
+    DeltaNetShape,
+    HeadNorms,
+    Rope,
+    WeightFormat,
+)
 from moray_kernels.cuda.attention import Splits
 from moray_kernels.cuda.delta_net import delta_updates
 from moray_kernels.cuda.mamba import updates_for
@@ -111,9 +120,17 @@ def attention(portable):
     splits = [Splits(4, 1, 3, 3)] + ([] if portable else [Splits(4, 2, 2, 2), Splits(8, 16, 1, 1)])
     for fp8 in (False, True):
         operations = kernels(portable=portable, fp8_kv_cache=fp8)
-        for head_size, window in ((64, None), (64, 21), (128, None)):
+        for head_size, window, gated in (
+            (64, None, False),
+            (64, 21, False),
+            (64, 21, True),
+            (128, None, False),
+            (256, None, True),
+        ):
             shape = AttentionShape(heads=6, kv_heads=2, head_size=head_size, scale=0.1, window=window)
-            layer = Attention(shape, Rope(torch.rand(head_size // 2, device=GPU)), torch.rand(6, device=GPU))
+            rope = Rope(torch.rand(24 if gated else head_size // 2, device=GPU))
+            norms = HeadNorms(*(torch.rand(head_size, device=GPU) for _ in "qk"), 1e-6) if gated else None
+            layer = Attention(shape, rope, torch.rand(6, device=GPU), norms)
             cache = inputs.poisoned_cache(shape, operations, 3 if window else int(table.max()) + 1)
             for rows in (
                 ([], [(1, 0, 300), (2, 0, 5)]),
@@ -124,12 +141,13 @@ def attention(portable):
                 tokens = tokens_in(batch) + 7
                 batch = with_empty_rows(batch, 3, 2) if rows[1] else batch
                 q, k, v = (normal(tokens, heads * head_size) for heads in (6, 2, 2))
+                gate = normal(*q.shape) if gated else None
                 with patch.object(operations.card, "multiprocessors", 5):  # so that blocks draw more work
-                    operations.attention(q, k, v, layer, cache, batch)
+                    operations.attention(q, k, v, layer, cache, batch, gate=gate)
             for split in splits:
                 with patch.object(operations.attention_kernels, "_splits", return_value=split):
                     operations.attention(
-                        q, k, v, layer, cache, Batch.from_rows([(1, 810), (2, 3)], [], table)
+                        q, k, v, layer, cache, Batch.from_rows([(1, 810), (2, 3)], [], table), gate=gate
                     )
 
 

@@ -20,6 +20,8 @@ from moray.bench.kernels.shapes import FALCON_MAMBA as FALCON_MAMBA
 from moray.bench.kernels.shapes import GPT_OSS_ATTENTION as GPT_OSS_ATTENTION
 from moray.bench.kernels.shapes import NEMOTRON_ATTENTION as NEMOTRON_ATTENTION
 from moray.bench.kernels.shapes import NEMOTRON_MAMBA as NEMOTRON_MAMBA
+from moray.bench.kernels.shapes import QWEN_27B_ATTENTION as QWEN_27B_ATTENTION
+from moray.bench.kernels.shapes import QWEN_35B_ATTENTION as QWEN_35B_ATTENTION
 from moray_kernels import Batch, KernelOptions, ReferenceOperations, Sampling, create_operations
 
 CPU = torch.device("cpu")

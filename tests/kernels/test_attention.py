@@ -1,17 +1,21 @@
 """Decode and prefill attention against the reference."""
 
 import dataclasses
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from moray_kernels import Attention, AttentionShape, Batch, Rope
+from moray_kernels import Attention, AttentionShape, Batch, HeadNorms, KernelError, Rope
+from moray_kernels.cuda.attention import Splits
 from tests.kernels.inputs import (
     CPU,
     FALCON_ATTENTION,
     GPT_OSS_ATTENTION,
     GPU,
     NEMOTRON_ATTENTION,
+    QWEN_27B_ATTENTION,
+    QWEN_35B_ATTENTION,
     assert_close,
     column_slice,
     kernels,
@@ -20,6 +24,8 @@ from tests.kernels.inputs import (
     reference,
     shuffled_page_table,
     tokens_in,
+    with_empty_rows,
+    with_padding,
 )
 
 SHAPES = {
@@ -29,6 +35,11 @@ SHAPES = {
     "gpt-oss-window": dataclasses.replace(GPT_OSS_ATTENTION, window=128),
     "awkward-window": AttentionShape(heads=9, kv_heads=3, head_size=64, scale=0.2, window=21),
     "wide-group": AttentionShape(heads=20, kv_heads=1, head_size=128, scale=0.1),
+    "many-kv-heads": AttentionShape(heads=35, kv_heads=35, head_size=128, scale=0.1),
+    "qwen-35b": QWEN_35B_ATTENTION,
+    "qwen-27b": QWEN_27B_ATTENTION,
+    "qwen-122b": dataclasses.replace(QWEN_35B_ATTENTION, heads=32),
+    "awkward-256": AttentionShape(heads=11, kv_heads=1, head_size=256, scale=0.05, window=37),
 }
 BACKENDS = [
     pytest.param(lambda: reference(CPU), id="reference"),
@@ -36,25 +47,107 @@ BACKENDS = [
 ]
 
 
+def random_rope(pairs):
+    return Rope(1e4 ** -torch.linspace(0, 1, pairs, device=GPU), 1.3)
+
+
+def random_norms(head_size):
+    """The epsilon is large enough to matter."""
+    return HeadNorms(*(0.5 + torch.rand(head_size, device=GPU) for _ in "qk"), 0.25)
+
+
 def random_layer(shape):
     if shape == NEMOTRON_ATTENTION:
         return Attention(shape)
-    rope = Rope(1e4 ** -torch.linspace(0, 1, shape.head_size // 2, device=GPU), 1.3)
-    return Attention(
-        shape, rope, 2 * normal(shape.heads, dtype=torch.float32) if shape.head_size == 64 else None
-    )
+    has_sinks = shape.head_size == 64 or shape.window
+    sinks = 2 * normal(shape.heads, dtype=torch.float32) if has_sinks else None
+    if shape.head_size == 256:
+        return Attention(shape, random_rope(32), sinks, random_norms(256))
+    return Attention(shape, random_rope(shape.head_size // 2), sinks)
 
 
-def assert_steps_match(operations, oracle, layer, caches, batches):
-    shape = layer.shape
+def assert_steps_match(operations, oracle, layer, caches, batches, gated=None):
+    """Unless told otherwise, a layer with norms has a gate too, as in Qwen."""
+    shape, gated = layer.shape, bool(layer.norms) if gated is None else gated
     for batch in batches:
         tokens = tokens_in(batch)
         q, k, v = (
             column_slice(tokens, n * shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
-        expected = oracle.attention(q, k, v, layer, caches[1], batch)
+        gate = column_slice(*q.shape) if gated else None
+        expected = oracle.attention(q, k, v, layer, caches[1], batch, gate=gate)
         out = column_slice(*q.shape) if tokens % 2 else None
-        assert_close(operations.attention(q, k, v, layer, caches[0], batch, out), expected, 2**-5)
+        assert_close(operations.attention(q, k, v, layer, caches[0], batch, out, gate), expected, 2**-5)
+
+
+def twin_caches(shape, operations, entries):
+    """With the same random history."""
+    cache = shape.cache_layout(operations.options).allocate(entries, GPU)
+    for tensor in cache.values():
+        tensor.copy_(normal(*tensor.shape))
+    return cache, {name: tensor.clone() for name, tensor in cache.items()}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("feature", ["plain", "whole-rope", "partial-rope", "norms", "gate"])
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_each_feature_alone(portable, head_size, feature, phase):
+    operations, oracle = kernels(portable=portable), reference(dtype=torch.bfloat16)
+    shape = AttentionShape(heads=3, kv_heads=1, head_size=head_size, scale=head_size**-0.5)
+    pairs = {"whole-rope": head_size // 2, "partial-rope": 24}.get(feature)
+    norms = random_norms(head_size) if feature == "norms" else None
+    layer, table = Attention(shape, pairs and random_rope(pairs), None, norms), shuffled_page_table(2, 224)
+    caches = twin_caches(shape, operations, table.numel())
+    rows = ([(1, 2), (2, 200)], []) if phase == "decode" else ([], [(1, 0, 5), (2, 120, 99)])
+    assert_steps_match(operations, oracle, layer, caches, [Batch.from_rows(*rows, table)], feature == "gate")
+    assert_close(caches[0]["keys"], caches[1]["keys"])
+    assert torch.equal(caches[0]["values"], caches[1]["values"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    "splits",
+    [Splits(4, 1, 1, 1), Splits(4, 1, 3, 3), Splits(4, 2, 2, 2), Splits(4, 16, 1, 1), Splits(8, 16, 1, 1)],
+    ids=lambda splits: "-".join(map(str, splits)),
+)
+def test_heads_of_256_in_each_way_of_merging(fp8, splits):
+    operations, oracle = kernels(fp8_kv_cache=fp8), reference(dtype=torch.bfloat16, fp8_kv_cache=fp8)
+    if splits.cluster_blocks > 1 and not operations.card.is_hopper:
+        pytest.skip("only Hopper has clusters")
+    layer, table = random_layer(QWEN_27B_ATTENTION), shuffled_page_table(2, 2600)
+    caches = twin_caches(layer.shape, operations, table.numel())
+    with patch.object(operations.attention_kernels, "_splits", return_value=splits):
+        batch = Batch.from_rows([(1, 2590), (2, 3)], [], table)
+        assert_steps_match(operations, oracle, layer, caches, [batch])
+
+
+@pytest.mark.gpu
+def test_empty_rows_and_padding_with_norms_and_a_gate(portable):
+    operations, layer = kernels(portable=portable), random_layer(QWEN_35B_ATTENTION)
+    table = shuffled_page_table(3, 112)
+    tight, roomy = twin_caches(layer.shape, operations, table.numel())
+    batch = Batch.from_rows([(2, 40)], [(3, 0, 1), (1, 70, 30)], table)
+    inputs = [normal(32, 256 * heads) for heads in (16, 2, 2, 16)]
+    *qkv, gate = (with_padding(x, 19) for x in inputs)
+    padded = operations.attention(*qkv, layer, roomy, with_empty_rows(batch, 13, 5), gate=gate)
+    assert_close(padded[:32], operations.attention(*inputs[:3], layer, tight, batch, gate=inputs[3]))
+    assert all(torch.equal(tight[name][1:], roomy[name][1:]) for name in tight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pairs", [12, 72])
+@pytest.mark.parametrize("rows", [([(1, 0)], []), ([], [(1, 0, 1)])], ids=["decode", "prefill"])
+def test_rope_that_does_not_fit_is_refused(pairs, rows):
+    operations, layer = kernels(), Attention(FALCON_ATTENTION, random_rope(pairs))
+    q, k, v = (normal(1, 128 * heads) for heads in (12, 2, 2))
+    cache, batch = (
+        poisoned_cache(layer.shape, operations, 2),
+        Batch.from_rows(*rows, shuffled_page_table(1, 16)),
+    )
+    with pytest.raises(KernelError, match=f"multiple of 16 of a head's 128 elements, not {2 * pairs}"):
+        operations.attention(q, k, v, layer, cache, batch)
 
 
 @pytest.mark.gpu
@@ -84,7 +177,7 @@ def test_prefill_and_decode_mixed(portable, shape, fp8):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", ["nemotron", "gpt-oss"])
+@pytest.mark.parametrize("shape", ["nemotron", "gpt-oss", "qwen-35b"])
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("rows", [1, 3, 24, 210])
 def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
@@ -98,18 +191,19 @@ def test_decode_of_uneven_lengths(portable, shape, fp8, rows):
     positions = [longest - 1, *torch.randint(600, (rows - 1,)).tolist()]
     for slot, position in enumerate(positions, 1):
         table[slot, position // 16] = table.shape[1] + slot
-    cache = shape.cache_layout(operations.options).allocate(table.shape[1] + rows + 1, GPU)
-    for tensor in cache.values():
-        tensor.copy_(normal(*tensor.shape))
-    caches = cache, {name: tensor.clone() for name, tensor in cache.items()}
+    caches = twin_caches(shape, operations, table.shape[1] + rows + 1)
     batch = Batch.from_rows(list(enumerate(positions, 1)), [], table)
     assert_steps_match(operations, oracle, random_layer(shape), caches, [batch])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", ["falcon", "gpt-oss", "gpt-oss-window"])
-def test_prefill_with_more_work_than_blocks(portable, shape):
-    operations, oracle = kernels(portable=portable), reference(dtype=torch.bfloat16)
+@pytest.mark.parametrize("shape", ["falcon", "gpt-oss", "gpt-oss-window", "qwen-27b"])
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_prefill_with_more_work_than_blocks(portable, shape, fp8):
+    operations, oracle = (
+        kernels(portable=portable, fp8_kv_cache=fp8),
+        reference(dtype=torch.bfloat16, fp8_kv_cache=fp8),
+    )
     shape, table = SHAPES[shape], shuffled_page_table(24, 2600)
     caches = [
         poisoned_cache(shape, backend, 25 if shape.window else table.numel())
@@ -147,10 +241,7 @@ def test_the_end_of_a_context_of_128_000(portable, fp8):
         reference(dtype=torch.bfloat16, fp8_kv_cache=fp8),
     )
     table = shuffled_page_table(1, 128_000)
-    cache = FALCON_ATTENTION.cache_layout(operations.options).allocate(table.numel(), GPU)
-    for tensor in cache.values():
-        tensor.copy_(normal(*tensor.shape))
-    caches = cache, {name: tensor.clone() for name, tensor in cache.items()}
+    caches = twin_caches(FALCON_ATTENTION, operations, table.numel())
     batches = Batch.from_rows([], [(1, 127_950, 49)], table), Batch.from_rows([(1, 127_999)], [], table)
     assert_steps_match(operations, oracle, random_layer(FALCON_ATTENTION), caches, batches)
 

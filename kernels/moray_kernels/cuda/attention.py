@@ -1,5 +1,6 @@
 """Launches attention: decode rows in one kernel, then prefill rows."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _GPCS = 8  # the most on a Hopper card; a cluster's blocks must share one
 _LONGEST_SPLIT = 512  # pages, as in decode.cu
 _SHORTEST_SPLIT = 8
 _COUNTERS = 1 << 16
+_STRIP_ELEMENTS, _STRIPS_AT_ONCE = 128, 16  # as in decode_warp.cuh
 
 
 class Splits(NamedTuple):
@@ -31,14 +33,24 @@ class Splits(NamedTuple):
 
 
 def check_shape(shape: AttentionShape) -> None:
-    if shape.head_size not in (64, 128) or shape.heads % shape.kv_heads:
+    if shape.head_size not in (64, 128, 256) or shape.heads % shape.kv_heads:
         raise KernelError(
-            f"the GPU kernels need attention heads of 64 or 128, not {shape.head_size}; use --device cpu"
+            f"the GPU kernels need attention heads of 64, 128 or 256, not {shape.head_size}; use --device cpu"
         )
 
 
 def _rotation(layer: Attention) -> tuple[Tensor | None, float]:
     return (layer.rope.frequencies, float(layer.rope.magnitude)) if layer.rope else (None, 1.0)
+
+
+def _norms(layer: Attention) -> tuple[Tensor | None, Tensor | None, float]:
+    norms = layer.norms
+    return (norms.query, norms.key, float(norms.epsilon)) if norms else (None, None, 0.0)
+
+
+def _strips(shape: AttentionShape) -> int:
+    """Decode takes a wide head in parts."""
+    return shape.heads * math.ceil(shape.head_size / _STRIP_ELEMENTS)
 
 
 class AttentionKernels:
@@ -48,12 +60,20 @@ class AttentionKernels:
         self._counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=card.device)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Attention,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor,
+        gate: Tensor | None,
     ) -> None:
         if batch.decode_rows:
-            self.decode(q, layer, cache, batch, out, k, v)
+            self.decode(q, layer, cache, batch, out, k, v, gate)
         if batch.prefill_rows is not None:
-            self.prefill(q, k, v, layer, cache, batch, out)
+            self.prefill(q, k, v, layer, cache, batch, out, gate)
 
     def decode(
         self,
@@ -64,30 +84,43 @@ class AttentionKernels:
         out: Tensor,
         k: Tensor | None = None,
         v: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> None:
-        """Without `k` and `v`, it attends to the cache as it is, and applies no RoPE."""
+        """Without `k` and `v`, it attends to the cache as it is, and applies no norm or RoPE."""
+        if k is None:
+            layer = dataclasses.replace(layer, rope=None, norms=None)
         shape, rows = layer.shape, batch.decode_rows
         splits = self._splits(shape, rows, batch.page_table.shape[1])
-        floats = rows * shape.heads * splits.most_clusters * (shape.head_size + 2)
+        floats = rows * splits.most_clusters * (shape.heads * shape.head_size + 2 * _strips(shape))
         workspace = q.new_empty(floats, dtype=torch.float32) if splits.most_clusters > 1 else None
         self._card.run(
             "decode_attention",
-            *(q, k, v, out, cache["keys"], cache["values"], shape.window or 0),
+            *(q, k, v, gate, out, cache["keys"], cache["values"], shape.window or 0),
             *(batch.page_table, batch.slots, batch.positions, rows),
-            *((None, 1.0) if k is None else _rotation(layer)),
+            *(*_norms(layer), *_rotation(layer)),
             *(layer.sinks, float(shape.scale), *splits, workspace, self._counters),
         )
 
     def prefill(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Attention,
+        cache: Cache,
+        batch: Batch,
+        out: Tensor,
+        gate: Tensor | None,
     ) -> None:
         shape, pages = layer.shape, (cache["keys"], cache["values"])
         if len(q) != len(k):
             raise KernelError(f"q has {len(q)} tokens, but k has {len(k)}")
-        turns = q.new_empty((len(q), shape.head_size), dtype=torch.float32) if layer.rope else None
+        query_norm, key_norm, epsilon = _norms(layer)
+        rope = layer.rope
+        turns = q.new_empty((len(q), 2 * len(rope.frequencies)), dtype=torch.float32) if rope else None
         assert batch.prefill_rows is not None
         tables = shape.window or 0, batch.page_table, batch.prefill_rows
-        self._card.run("append", k, v, *pages, *tables, *_rotation(layer), turns)
+        self._card.run("append", k, v, *pages, *tables, key_norm, epsilon, *_rotation(layer), turns)
         if shape.window:
             a_row = math.ceil(shape.window / PAGE_TOKENS) + 1  # as in cache.cuh
             count = len(q) // PAGE_TOKENS + len(batch.prefill_rows) * a_row
@@ -96,21 +129,24 @@ class AttentionKernels:
             self._card.run("unroll_rings", k, v, *rings, *tables, *pages)
         self._card.run(
             "prefill_attention",
-            *(q, out, *pages, *tables, turns, layer.sinks, float(shape.scale)),
+            *(q, gate, out, *pages, *tables, query_norm, epsilon, turns, layer.sinks, float(shape.scale)),
             *(self._counters, self._card.multiprocessors),
         )
 
     def _splits(self, shape: AttentionShape, rows: int, most_pages: int) -> Splits:
         pages = math.ceil(shape.window / PAGE_TOKENS) if shape.window else most_pages
-        wanted = max(1, _RESIDENT_BLOCKS * self._card.multiprocessors // (rows * shape.kv_heads))
+        unsplit = (
+            rows * shape.kv_heads * math.ceil(_strips(shape) / shape.kv_heads / _STRIPS_AT_ONCE)
+        )  # blocks
+        wanted = max(1, _RESIDENT_BLOCKS * self._card.multiprocessors // unsplit)
         wanted = min(wanted, _MOST_SPLITS, math.ceil(pages / _SHORTEST_SPLIT))
         largest_cluster = 16 if self._card.multiprocessors >= 16 * _GPCS else 8
         blocks = min(largest_cluster, 1 << wanted.bit_length() - 1) if self._card.is_hopper else 1
-        if blocks > 2 and 2 * rows * shape.kv_heads * blocks > 5 * self._card.multiprocessors:
+        if blocks > 2 and 2 * unsplit * blocks > 5 * self._card.multiprocessors:
             blocks = wanted = blocks // 2  # large clusters cannot fill every corner of the card
         most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
         if rows * shape.heads * blocks > _COUNTERS:
             return Splits(4, blocks, 1, 1)
         # With most of the card to spare only latency counts, so a warp should have a single page.
-        roomy = self._card.is_hopper and rows * shape.kv_heads * most <= self._card.multiprocessors // 2
+        roomy = self._card.is_hopper and unsplit * most <= self._card.multiprocessors // 2
         return Splits(8 if roomy else 4, blocks, wanted // blocks, most // blocks)

@@ -19,7 +19,7 @@ from moray_kernels.cuda.products import Products
 from moray_kernels.cuda.recurrence import convolve
 from moray_kernels.cuda.tuning import Tuner, tuned_sizes
 from moray_kernels.operations import Operations
-from moray_kernels.options import KernelError, KernelOptions
+from moray_kernels.options import KernelOptions
 from moray_kernels.parameters import Activation, Attention, DeltaNet, Experts, Mamba, Recurrence, Sampling
 from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, Weights
@@ -146,11 +146,8 @@ class CudaOperations(Operations):
         out: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        partial_rope = layer.rope and 2 * len(layer.rope.frequencies) < layer.shape.head_size
-        if gate is not None or layer.norms or partial_rope:
-            raise KernelError("the GPU's attention has no gate, head norms or partial RoPE; use --device cpu")
         out = q.new_empty(q.shape) if out is None else out
-        self.attention_kernels.attend(q, k, v, layer, cache, batch, out)
+        self.attention_kernels.attend(q, k, v, layer, cache, batch, out, gate)
         return out
 
     def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:

@@ -7,20 +7,27 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from moray.bench.kernels import floors
+from moray.bench.kernels import floors, shapes
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
 from moray.bench.kernels.inputs import normal, shuffled_page_table
 from moray.bench.kernels.rig import Rig
-from moray.bench.kernels.shapes import FALCON_ATTENTION, GPT_OSS_ATTENTION, NEMOTRON_ATTENTION
 from moray_kernels import Attention, Batch, Cache
 from moray_kernels.cuda.operations import CudaOperations
 
-SHAPES = {"nemotron": NEMOTRON_ATTENTION, "falcon": FALCON_ATTENTION, "gpt-oss-20b": GPT_OSS_ATTENTION}
+SHAPES = {
+    "nemotron": shapes.NEMOTRON_ATTENTION,
+    "falcon": shapes.FALCON_ATTENTION,
+    "gpt-oss-20b": shapes.GPT_OSS_ATTENTION,
+    "qwen-35b": shapes.QWEN_35B_ATTENTION,
+    "qwen-27b": shapes.QWEN_27B_ATTENTION,
+}
 CASES = {
     "nemotron": (("bfloat16", 128, 2048), ("fp8", 128, 2048), ("fp8", 512, 5120)),
     "falcon": (("bfloat16", 128, 2048),),
     "gpt-oss-20b": (("bfloat16", 128, 2048),),
+    "qwen-35b": tuple((kv, rows, 1536) for kv in ("bfloat16", "fp8") for rows in (1, 32, 256)),
+    "qwen-27b": tuple((kv, rows, 1536) for kv in ("bfloat16", "fp8") for rows in (1, 32, 256)),
 }
 """The cache's type, the batch, and each sequence's length, which fills its last page."""
 _WITH_SINKS = ("gpt-oss-20b",)

@@ -26,3 +26,5 @@ MAMBA_SHAPES = {"nemotron": NEMOTRON_MAMBA, "falcon": FALCON_MAMBA}
 NEMOTRON_ATTENTION = AttentionShape(heads=32, kv_heads=2, head_size=128, scale=128**-0.5)
 FALCON_ATTENTION = AttentionShape(heads=12, kv_heads=2, head_size=128, scale=128**-0.5)
 GPT_OSS_ATTENTION = AttentionShape(heads=64, kv_heads=8, head_size=64, scale=1 / 8)
+QWEN_35B_ATTENTION = AttentionShape(heads=16, kv_heads=2, head_size=256, scale=1 / 16)
+QWEN_27B_ATTENTION = AttentionShape(heads=24, kv_heads=4, head_size=256, scale=1 / 16)

@@ -1,18 +1,9 @@
-// What comes before prefill attention: RoPE, and getting every key and value that a row sees into pages.
-#include "rope.cuh"
+// What comes before prefill attention: the keys' norm and RoPE, and getting all that a row sees into pages.
+#include "../common/rows.cuh"
+#include "heads.cuh"
 
 namespace moray {
 namespace {
-
-// The last of `count` rows that starts at or before `place`; or row 0.
-template <typename Start>
-MORAY_INLINE int find_row(int count, int place, Start start) {
-  int index = 0;
-  for (int step = 1 << (31 - __clz(count)); step > 0; step /= 2) {
-    if (index + step < count && start(index + step) <= place) index += step;
-  }
-  return index;
-}
 
 struct AppendArguments {
   Rows<bf16> k;
@@ -20,41 +11,44 @@ struct AppendArguments {
   KvCache cache;
   const PrefillRow* rows;
   int row_count;
+  HeadNorm norm;
   Rope rope;
-  float2* turns;  // [token][head size / 2]: the cosine and sine, with which attention itself rotates the queries
+  float2* turns;  // [token][pair]: the cosine and sine, with which attention itself rotates the queries
 };
 
-// One block for each token of the step. A thread takes eight elements of a head, and their partners half a head on.
-// A window layer's keys are only rotated, in place: their rows must see the ring before it moves on.
-template <typename Kv>
-__global__ void __launch_bounds__(512) append_kernel(AppendArguments p) {
-  __shared__ Angles angles;
-  const int token = blockIdx.x, size = p.cache.head_size, threads_a_head = size / 16;
+// The grid is (tokens of the step, runs of heads). A team of lanes takes a head: the keys come first, then the values.
+// A window layer's keys are only changed in place: their rows must see the ring before it moves on.
+// A block mostly waits on memory, so the registers are capped to keep many resident.
+template <typename Kv, int D>
+__global__ void __maxnreg__(48) append_kernel(AppendArguments p) {
+  __shared__ Angles<D> angles;
+  const int token = blockIdx.x;
   admit_next_kernel();
   const PrefillRow row = p.rows[find_row(p.row_count, token, [&](int each) { return p.rows[each].first_token; })];
   if (token < row.first_token || token >= row.first_token + row.length) return wait_for_inputs();
   const int position = row.position + token - row.first_token;
   const int64_t place = p.cache.offset_of_position(row.slot, 0, position);
-  angles.compute(p.rope, position, size);
+  const Runs<D> runs(p.rope.pairs);
+  angles.compute(p.rope, position);
   __syncthreads();
   wait_for_inputs();
-  if (p.rope.frequencies && threadIdx.x < size / 2) {
-    p.turns[int64_t{token} * (size / 2) + threadIdx.x] = {angles.cosines[threadIdx.x], angles.sines[threadIdx.x]};
+  if (blockIdx.y == 0 && threadIdx.x < p.rope.pairs) {
+    p.turns[int64_t{token} * p.rope.pairs + threadIdx.x] = angles.turns[threadIdx.x];
   }
 
-  const int kv_heads = p.cache.kv_heads, element = threadIdx.x % threads_a_head * 8;
-  const int all_heads = p.cache.window ? kv_heads : 2 * kv_heads;  // keys, then values
-  for (int index = threadIdx.x / threads_a_head; index < all_heads; index += blockDim.x / threads_a_head) {
-    const bool is_value = index >= kv_heads;
-    const int head = is_value ? index - kv_heads : index, column = size * head + element;
-    Pairs pairs = Pairs::load((is_value ? p.v[token] : p.k[token]) + column, size);
-    if (p.rope.frequencies && !is_value) pairs.rotate(angles, element);
-    if (p.cache.window) {
-      pairs.store(p.k[token] + column, size);
-    } else {
-      Kv* pages = static_cast<Kv*>(is_value ? p.cache.values : p.cache.keys);
-      pairs.store(pages + place + p.cache.offset(0, head, 0) + element, size);
-    }
+  const int index = (blockIdx.y * blockDim.x + threadIdx.x) / Runs<D>::kTeamLanes, kv_heads = p.cache.kv_heads;
+  const bool is_value = index >= kv_heads, has_head = index < (p.cache.window ? kv_heads : 2 * kv_heads);
+  const int head = is_value ? index - kv_heads : index;
+  Pairs<D> pairs{};
+  if (has_head) pairs = Pairs<D>::load((is_value ? p.v[token] : p.k[token]) + head * D, runs);
+  pairs.normalise(p.norm, {p.norm, runs}, !is_value);
+  if (!has_head) return;
+  if (!is_value) pairs.rotate(angles.turns, runs);
+  if (p.cache.window) {
+    pairs.store(p.k[token] + head * D, runs);
+  } else {
+    Kv* pages = static_cast<Kv*>(is_value ? p.cache.values : p.cache.keys);
+    pairs.store(pages + place + p.cache.offset(0, head, 0), runs);
   }
 }
 
@@ -100,22 +94,27 @@ __global__ void __launch_bounds__(256) unroll_kernel(UnrollArguments p) {
 
 }  // namespace
 
-// For the rows of `prefill`, rotates the keys, and stores a full layer's keys and values.
+// For the rows of `prefill`, normalises and rotates the keys, and stores a full layer's keys and values.
 void append(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
-            MaybeTensor frequencies, double magnitude, MaybeTensor turns) {
+            MaybeTensor norm, double epsilon, MaybeTensor frequencies, double magnitude, MaybeTensor turns) {
   const KvCache cache = describe_cache(keys, values, window, page_table);
   const int tokens = k.size(0), kv_width = cache.kv_heads * cache.head_size;
   MORAY_REQUIRE(frequencies.has_value() == turns.has_value()) << "frequencies and turns come together";
+  const Rope rope = describe_rope(frequencies, magnitude, cache.head_size);
   const AppendArguments arguments{
       matrix<bf16>(k, "k", tokens, kv_width),
       matrix<const bf16>(v, "v", tokens, kv_width),
       cache,
       prefill_rows(prefill),
       int(prefill.size(0)),
-      {flat<const float>(frequencies, "frequencies", cache.head_size / 2), float(magnitude)},
-      reinterpret_cast<float2*>(flat<float>(turns, "turns", int64_t{tokens} * cache.head_size, 8))};
-  const int threads = std::clamp(32 * ceil_div(2 * kv_width / 16, 32), 64, 512);
-  with_kv_type(keys, [&](auto type) { launch(append_kernel<decltype(type)>, tokens, threads, 0, arguments); });
+      describe_norm(norm, epsilon, cache.head_size),
+      rope,
+      reinterpret_cast<float2*>(flat<float>(turns, "turns", int64_t{tokens} * 2 * rope.pairs, 8))};
+  const int lanes = 2 * kv_width / 16, threads = std::clamp(32 * ceil_div(std::max(lanes, rope.pairs), 32), 64, 512);
+  const dim3 grid(tokens, ceil_div(lanes, threads));
+  with_kv_type_and_head_size(keys, [&](auto type, auto size) {
+    launch(append_kernel<decltype(type), decltype(size)::value>, grid, threads, 0, arguments);
+  });
 }
 
 void unroll_rings(Tensor k, Tensor v, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,

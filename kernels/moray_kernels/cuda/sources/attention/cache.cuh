@@ -36,6 +36,13 @@ void with_kv_type(const Tensor& keys, Body body) {
   holds<fp8>(keys) ? body(fp8{}) : body(bf16{});
 }
 
+// Calls `body` with a value of the cache's type, and the head size as a compile-time constant.
+template <typename Body>
+void with_kv_type_and_head_size(const Tensor& keys, Body body) {
+  with_constant<64, 128, 256>(keys.size(-1), "head size",
+                              [&](auto size) { with_kv_type(keys, [&](auto type) { body(type, size); }); });
+}
+
 inline KvCache describe_cache(Tensor keys, Tensor values, int window, Tensor page_table) {
   MORAY_REQUIRE(keys.ndim() == (window ? 5 : 4) && keys.size(-2) == kPageTokens &&
                 (!window || keys.size(1) == ceil_div(window, kPageTokens)))
@@ -46,12 +53,18 @@ inline KvCache describe_cache(Tensor keys, Tensor values, int window, Tensor pag
                 int(keys.size(-1)),
                 window,
                 matrix<const int>(page_table, "page_table", page_table.size(0), page_table.size(1), 4)};
-  MORAY_REQUIRE(cache.head_size == 64 || cache.head_size == 128) << "the head size must be 64 or 128";
+  MORAY_REQUIRE(cache.head_size == 64 || cache.head_size == 128 || cache.head_size == 256)
+      << "the head size must be 64, 128 or 256";
   with_kv_type(keys, [&](auto type) {
     cache.keys = flat<decltype(type)>(keys, "keys", 0, 16);
     cache.values = flat<decltype(type)>(values, "values", keys.numel(), 16);
   });
   return cache;
+}
+
+// One of a layer's optional inputs. Its data is null if it is absent.
+inline Rows<const bf16> optional_matrix(const MaybeTensor& tensor, const char* name, int rows, int columns) {
+  return tensor.has_value() ? matrix<const bf16>(tensor.value(), name, rows, columns) : Rows<const bf16>{};
 }
 
 // Two E4M3 values, in the low or high half of `word`, as float16.

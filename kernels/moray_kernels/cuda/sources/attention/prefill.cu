@@ -7,6 +7,7 @@
 // The softmax takes about as long as the products, on other units. The warpgroups share nothing but the rings, so
 // they drift apart, and one's softmax runs beside another's products.
 #include "prefill_fetcher.cuh"
+#include "prefill_queries.cuh"
 #include "prefill_softmax.cuh"
 
 namespace moray::prefill {
@@ -31,46 +32,22 @@ struct Multiplier {
   int warp, lane;
   typename Plan::QueryRing query_ring = memory.query_ring();
   typename Plan::KvRing ring = memory.kv_ring();
-  uint32_t queries[D / 16][4];  // left operands
+  Queries<Plan> queries{p, warp, lane};
   Softmax<kKeys, D> softmax;
 
   MORAY_INLINE int query_of(const Work& work, int half) const {
     return work.first_query + 16 * warp + lane / 4 + 8 * half;
   }
 
-  // An operand's layout leaves each element in the same lane as its partner in RoPE.
-  MORAY_INLINE void rotate_queries(const Work& work) {
+  MORAY_INLINE void start_outputs(SharedMatrix<kKeys> values) {
+    constexpr int kColumns = std::min(D, 128);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = work.first_token + p.group.divide(min(query_of(work, half), work.row_queries - 1));
-      const float2* turns = p.turns + int64_t{token} * (D / 2) + lane % 4 * 2;
+    for (int k = 0; k < kKeys / 16; ++k) {
 #pragma unroll
-      for (int octet = 0; octet < D / 16; ++octet) {
-        const float4 turn = load_as<float4>(turns + 8 * octet);
-        uint32_t& first = queries[octet / 2][octet % 2 * 2 + half];
-        uint32_t& second = queries[D / 32 + octet / 2][octet % 2 * 2 + half];
-        const float2 a = unpack(first), b = unpack(second);
-        first = pack(a.x * turn.x - b.x * turn.y, a.y * turn.z - b.y * turn.w);
-        second = pack(b.x * turn.x + a.x * turn.y, b.y * turn.z + a.y * turn.w);
+      for (int column = 0; column < D; column += kColumns) {
+        multiply_by_columns<kColumns>(softmax.outputs + column / 8, softmax.weights[k], values, 16 * k, column);
       }
     }
-  }
-
-  MORAY_INLINE void load_queries(const Work& work) {
-#pragma unroll
-    for (int k = 0; k < D / 16; ++k) query_ring.tile().load(queries[k], 16 * warp, 16 * k, lane);
-    if (p.turns) rotate_queries(work);
-  }
-
-  MORAY_INLINE void start_scores(SharedMatrix<kKeys> keys) {
-    multiply_by_rows<kKeys, false>(softmax.scores, queries[0], keys, 0, 0);
-#pragma unroll
-    for (int k = 1; k < D / 16; ++k) multiply_by_rows<kKeys>(softmax.scores, queries[k], keys, 0, 16 * k);
-  }
-
-  MORAY_INLINE void start_outputs(SharedMatrix<kKeys> values) {
-#pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) multiply_by_columns<D>(softmax.outputs, softmax.weights[k], values, 16 * k, 0);
   }
 
   // wgmma ends for a whole warp at once, so one lane can speak for it.
@@ -82,10 +59,10 @@ struct Multiplier {
     const auto values = ring;
     if (Outputs) ring.wait_until_filled(), ring.advance(), pin(softmax.weights), pin(softmax.outputs);
     const auto keys = ring;
-    if (Scores) ring.wait_until_filled(), ring.advance(), pin(queries);
+    if (Scores) ring.wait_until_filled(), ring.advance(), queries.pin_operands();
     wgmma_begin();
     if (Outputs) start_outputs(values.tile());
-    if (Scores) start_scores(keys.tile());
+    if (Scores) queries.start_scores(softmax.scores, query_ring.tile(), keys.tile());
     wgmma_commit();
     wgmma_wait();
     if (Outputs) pin(softmax.outputs), release(values.drained());
@@ -114,6 +91,12 @@ struct Multiplier {
       sinks[half] = p.sinks ? p.sinks[work.head_of(p, query_of(work, half))] : -INFINITY;
     }
     multiply<true, false>();
+    if (p.gate.data) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        softmax.gate(half, work.locate<D>(p, p.gate, min(query_of(work, half), work.row_queries - 1)), lane);
+      }
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = query_of(work, half);
@@ -126,9 +109,10 @@ struct Multiplier {
       query_ring.wait_until_filled();
       const Work work = memory.work[query_ring.index()].in_uniform_registers();
       if (!work.exists()) break;
-      load_queries(work);
-      query_ring.drained().arrive();
+      queries.take(work, query_ring.tile());
+      if (Queries<Plan>::kInRegisters) query_ring.drained().arrive();
       attend(work);
+      if (!Queries<Plan>::kInRegisters) query_ring.drained().arrive();
       finish(work);
     }
   }
@@ -162,8 +146,9 @@ void run(const Arguments& arguments, int blocks) {
   launch(attend_rows_kernel<Plan>, blocks, Plan::kThreads, sizeof(typename Plan::Memory), arguments);
 }
 
-Arguments describe(Tensor q, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
-                   MaybeTensor turns, MaybeTensor sinks, double scale, Tensor counters) {
+Arguments describe(Tensor q, MaybeTensor gate, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table,
+                   Tensor prefill, MaybeTensor norm, double epsilon, MaybeTensor turns, MaybeTensor sinks, double scale,
+                   Tensor counters) {
   KvCache cache = describe_cache(keys, values, 0, page_table);
   cache.window = window;
   const int tokens = q.size(0), heads = q.size(1) / cache.head_size;
@@ -171,25 +156,32 @@ Arguments describe(Tensor q, Tensor out, Tensor keys, Tensor values, int window,
   MORAY_REQUIRE(scale > 0) << "the scale must be positive";
   MORAY_REQUIRE(!window || (holds<bf16>(keys) && keys.size(0) >= first_unrolled_page(tokens, prefill.size(0), window)))
       << "a window layer needs its rings unrolled";
+  const int pairs = checked_pairs(turns.has_value() ? turns.value().size(-1) / 2 : 0, cache.head_size);
   return {matrix<const bf16>(q, "q", tokens, heads * cache.head_size),
+          optional_matrix(gate, "gate", tokens, heads * cache.head_size),
           matrix<bf16>(out, "out", tokens, heads * cache.head_size),
           cache,
           prefill_rows(prefill),
           int(prefill.size(0)),
           heads / cache.kv_heads,
           cache.kv_heads,
-          reinterpret_cast<const float2*>(flat<const float>(turns, "turns", int64_t{tokens} * cache.head_size, 16)),
+          describe_norm(norm, epsilon, cache.head_size),
+          reinterpret_cast<const float2*>(flat<const float>(turns, "turns", int64_t{tokens} * 2 * pairs, 16)),
+          pairs,
           flat<const float>(sinks, "sinks", heads),
           float(scale) * kLog2e,
           reinterpret_cast<unsigned*>(flat<int>(counters, "counters", 2))};
 }
 
 // The largest tiles that the multipliers' registers hold. Heads of 64 have half the products to hide a softmax
-// behind, so they get a third warpgroup. Two tiles of 80 keys cover a window of 128.
+// behind, so they get a third warpgroup. Two tiles of 80 keys cover a window of 128. With heads of 256, shared
+// memory is the limit too, and other cards have room for only one warpgroup.
 template <typename Kv, int D>
 void choose_and_run(const Arguments& arguments, int blocks) {
   if constexpr (!kHopper) {
-    run<Plan<Kv, D, 2, 64>>(arguments, blocks);
+    run<Plan<Kv, D, D == 256 ? 1 : 2, D == 256 ? 32 : 64>>(arguments, blocks);
+  } else if constexpr (D == 256) {
+    run<Plan<Kv, D, 2, std::is_same_v<Kv, fp8> ? 64 : 80>>(arguments, blocks);
   } else if constexpr (D == 128 || std::is_same_v<Kv, fp8>) {
     run<Plan<Kv, D, 2, 128>>(arguments, blocks);
   } else if (arguments.cache.window) {
@@ -205,13 +197,13 @@ void choose_and_run(const Arguments& arguments, int blocks) {
 namespace moray {
 
 // For the rows of the table `prefill`. A window layer passes what unroll_rings() made as its keys and values.
-void prefill_attention(Tensor q, Tensor out, Tensor keys, Tensor values, int window, Tensor page_table, Tensor prefill,
-                       MaybeTensor turns, MaybeTensor sinks, double scale, Tensor counters, int blocks) {
-  const auto arguments =
-      prefill::describe(q, out, keys, values, window, page_table, prefill, turns, sinks, scale, counters);
-  with_constant<64, 128>(arguments.cache.head_size, "head size", [&](auto size) {
-    with_kv_type(keys,
-                 [&](auto type) { prefill::choose_and_run<decltype(type), decltype(size)::value>(arguments, blocks); });
+void prefill_attention(Tensor q, MaybeTensor gate, Tensor out, Tensor keys, Tensor values, int window,
+                       Tensor page_table, Tensor prefill, MaybeTensor norm, double epsilon, MaybeTensor turns,
+                       MaybeTensor sinks, double scale, Tensor counters, int blocks) {
+  const auto arguments = prefill::describe(q, gate, out, keys, values, window, page_table, prefill, norm, epsilon,
+                                           turns, sinks, scale, counters);
+  with_kv_type_and_head_size(keys, [&](auto type, auto size) {
+    prefill::choose_and_run<decltype(type), decltype(size)::value>(arguments, blocks);
   });
 }
 

@@ -77,24 +77,28 @@ struct Fetcher {
 #pragma unroll
     for (int i = 0; i < kPages * kPasses; ++i) {
       const int page = i / kPasses, pass = i % kPasses;
+      if (!has_page(page)) continue;
       copy_async(staged(values, page) + (32 * pass + lane) * 16,
                  share.source(values ? p.cache.values : p.cache.keys, page, pass), share.is_written(page, pass));
     }
   }
 
   MORAY_INLINE void widen_tile(bool values) {
-    static_assert(kTilePages % 4 == 0);
+    constexpr int kRuns = D / 16, kAtOnce = std::min(kRuns, 8);  // a fetcher has few registers
     wait_for_copies<1>();
     __syncwarp();
     ring.wait_until_drained();
 #pragma unroll
-    for (int page = 0; page < kPages; ++page) {
-      uint32_t narrow[D / 16][2];
+    for (int i = 0; i < kPages * kRuns; i += kAtOnce) {
+      const int page = i / kRuns, first = i % kRuns;
+      if (!has_page(page)) continue;
+      uint32_t narrow[kAtOnce][2];
 #pragma unroll
-      for (int run = 0; run < D / 16; ++run) load_shared(narrow[run], staged(values, page) + (32 * run + lane) * 8);
+      for (int run = 0; run < kAtOnce; ++run)
+        load_shared(narrow[run], staged(values, page) + (32 * (first + run) + lane) * 8);
 #pragma unroll
-      for (int run = 0; run < D / 16; ++run) {
-        store_as(static_cast<uint4*>(__cvta_shared_to_generic(target(page, run))),
+      for (int run = 0; run < kAtOnce; ++run) {
+        store_as(static_cast<uint4*>(__cvta_shared_to_generic(target(page, first + run))),
                  Stored<fp8>{{narrow[run][0], narrow[run][1]}}.activations());
       }
     }

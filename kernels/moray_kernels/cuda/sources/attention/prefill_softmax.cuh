@@ -80,6 +80,15 @@ struct Softmax {
     total[0] += sums.x, total[1] += sums.y;
   }
 
+  // Apart from store(), so that no read of a gate has to wait behind a write.
+  MORAY_INLINE void gate(int half, const bf16* gates, int lane) {
+#pragma unroll
+    for (int octet = 0; octet < D / 8; ++octet) {
+      const float2 pair = unpack(load_as<uint32_t>(gates + 8 * octet + lane % 4 * 2));
+      outputs[octet][2 * half] *= sigmoid(pair.x), outputs[octet][2 * half + 1] *= sigmoid(pair.y);
+    }
+  }
+
   // Lanes swap words, so that each stores 16 bytes at once. A sink only enlarges the denominator.
   MORAY_INLINE void store(int half, bf16* target, bool wanted, float sink, int lane) const {
     const float inverse = __fdividef(1, reduce_lanes<4>(total[half]) + exp2_fast(sink * kLog2e - reference[half]));

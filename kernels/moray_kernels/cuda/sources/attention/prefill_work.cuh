@@ -6,18 +6,20 @@
 
 #include "../common/ring.cuh"
 #include "../common/warpgroup.cuh"
-#include "cache.cuh"
+#include "heads.cuh"
 
 namespace moray::prefill {
 
 struct Arguments {
-  Rows<const bf16> q;
+  Rows<const bf16> q, gate;  // the gate may be absent
   Rows<bf16> out;
   KvCache cache;  // for a window layer, the unrolled pages
   const PrefillRow* rows;
   int row_count;
   Divisor group, kv_heads;  // group: the query heads of one KV head
-  const float2* turns;      // [token][head size / 2]: RoPE's cosine and sine, or null
+  HeadNorm norm;            // the queries'
+  const float2* turns;      // [token][pair]: RoPE's cosine and sine
+  int pairs;                // 0: no RoPE
   const float* sinks;
   float log2_scale;
   unsigned* counters;  // of tickets drawn, and of blocks that have ended; zero between launches
