@@ -66,7 +66,7 @@ def test_scan_in_any_chunks(portable, shape, state_dtype):
 
 @pytest.mark.parametrize("rate", [-1e-4, -300.0])
 def test_scan_of_nearly_equal_keys_that_are_never_or_at_once_forgotten(portable, rate):
-    """The solve is at its hardest: every delta all but cancels the last."""
+    """The solve is at its hardest: an output is the small sum of 64 deltas, each rounded to bfloat16."""
     operations, oracle, batch = kernels(portable=portable), reference(), batch_of(prefill=[(1, 0, 500)])
     use(operations, SMALL, Update("simple", 16))
     layer = dataclasses.replace(random_delta_net(SMALL), decay_rate=torch.full((3,), rate, device=GPU))
@@ -74,7 +74,9 @@ def test_scan_of_nearly_equal_keys_that_are_never_or_at_once_forgotten(portable,
     vkq[:, SMALL.width :] = normal(1, 128).repeat(1, 2) + 0.1 * vkq[:, SMALL.width :]
     ab += 4
     y = operations.delta_rule(vkq, ab, layer, poisoned_cache(SMALL, operations, 2), batch)
-    assert_close(y, oracle.delta_rule(vkq.float(), ab, layer, poisoned_cache(SMALL, oracle, 2), batch), 2**-4)
+    expected = oracle.delta_rule(vkq.float(), ab, layer, poisoned_cache(SMALL, oracle, 2), batch)
+    assert (y - expected).norm() <= 2**-4 * expected.norm()
+    assert_close(y, expected, 2**-2)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -135,9 +135,8 @@ class AttentionKernels:
 
     def _splits(self, shape: AttentionShape, rows: int, most_pages: int) -> Splits:
         pages = math.ceil(shape.window / PAGE_TOKENS) if shape.window else most_pages
-        unsplit = (
-            rows * shape.kv_heads * math.ceil(_strips(shape) / shape.kv_heads / _STRIPS_AT_ONCE)
-        )  # blocks
+        blocks_a_kv_head = math.ceil(_strips(shape) / shape.kv_heads / _STRIPS_AT_ONCE)
+        unsplit = rows * shape.kv_heads * blocks_a_kv_head
         wanted = max(1, _RESIDENT_BLOCKS * self._card.multiprocessors // unsplit)
         wanted = min(wanted, _MOST_SPLITS, math.ceil(pages / _SHORTEST_SPLIT))
         largest_cluster = 16 if self._card.multiprocessors >= 16 * _GPCS else 8
