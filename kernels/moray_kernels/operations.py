@@ -59,6 +59,13 @@ class Operations(ABC):
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """The same for a router's `[experts, width]` matrix, keeping a float32 one's precision."""
 
+    def put(self, table: Tensor, slots: Tensor, values: Tensor, columns: Tensor | None = None) -> None:
+        """`table[slots] = values` or `table[slots, columns] = values`. All are int32; `values` is flat."""
+        if columns is None:
+            table[slots] = values.view(-1, *table.shape[1:])
+        else:
+            table[slots, columns] = values
+
     @abstractmethod
     def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
         """Fill in `batch.positions` from `lengths`, and move `lengths` past every row. Slot 0 stays at 0.

@@ -8,6 +8,7 @@ import torch
 from moray_kernels import Attention, AttentionShape, Batch, KernelError, MambaShape, Rope
 from tests.kernels.inputs import (
     CPU,
+    GPU,
     assert_close,
     kernels,
     poisoned_cache,
@@ -115,3 +116,14 @@ def test_the_kernels_refuse_wide_rows():
         operations.begin_step(
             *(integers(operations, [0] * 3), wide), *(integers(operations, [0, 0]) for _ in "ab")
         )
+
+
+@pytest.mark.gpu
+def test_put_writes_whole_rows_single_places_and_vectors():
+    slots, columns = (torch.randperm(300, dtype=torch.int32, device=GPU)[:200] for _ in range(2))
+    for shape, each, places in (((300,), 1, None), ((300, 6), 6, None), ((300, 300), 1, columns)):
+        values = torch.randint(1, 99, (200 * each,), dtype=torch.int32, device=GPU)
+        actual, expected = (slots.new_zeros(shape) for _ in range(2))
+        kernels().put(actual, slots, values, places)
+        reference().put(expected, slots, values, places)
+        assert torch.equal(actual, expected) and actual.count_nonzero() == len(values)

@@ -103,6 +103,10 @@ class CudaOperations(Operations):
     def prepare_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return packing.pack_router(self.card, weight, bias)
 
+    def put(self, table: Tensor, slots: Tensor, values: Tensor, columns: Tensor | None = None) -> None:
+        # torch's indexing takes the host a fifth of a millisecond, which an idle GPU spends waiting.
+        self.card.run("put", table, slots, values, columns)
+
     def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
         rows = batch.slots, batch.positions, batch.prefill_rows, batch.width
         self.card.run("begin_step", token_ids, *rows, last_tokens, lengths)

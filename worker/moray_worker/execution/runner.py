@@ -77,7 +77,7 @@ class Runner:
                 if self._logprobs is not None:
                     logprobs, self._logprobs, rows = self._logprobs, None, words[spans.logprob_rows]
                     staging.download_logprobs(*logprobs_of(logprobs, tokens, rows, plan.top_logprobs))
-            self.model_pass.last_tokens[slots] = tokens
+            self.operations.put(self.model_pass.last_tokens, slots, tokens)
         staging.mark_launched()
         return staging
 
@@ -85,14 +85,15 @@ class Runner:
         self.sample(plan, self.forward(plan)).wait()
 
     def _apply_changes(self, plan: Plan) -> None:
-        words, spans, model_pass = self._words, plan.spans, self.model_pass
+        words, spans, model_pass, put = self._words, plan.spans, self.model_pass, self.operations.put
         if plan.lengths.moves:
             self._moves.make(plan)
         if plan.lengths.pages:
-            model_pass.page_table[words[spans.page_slots], words[spans.page_columns]] = words[spans.pages]
+            put(model_pass.page_table, words[spans.page_slots], words[spans.pages], words[spans.page_columns])
         if plan.lengths.admitted_slots:
-            model_pass.lengths[words[spans.admitted_slots]] = words[spans.admitted_lengths]
-            self._sampler.admit(words[spans.admitted_slots], words[spans.admitted_sampling])
+            slots = words[spans.admitted_slots]
+            put(model_pass.lengths, slots, words[spans.admitted_lengths])
+            self._sampler.admit(slots, words[spans.admitted_sampling])
 
     def _hidden_of_samples(self, plan: Plan) -> Tensor:
         """A row for each slot that samples."""

@@ -22,7 +22,7 @@ class Sampler:
         )
 
     def admit(self, slots: Tensor, words: Tensor) -> None:
-        self._table[slots] = words.view(-1, SAMPLING_WORDS)
+        self._operations.put(self._table, slots, words)
 
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         return self._operations.sample(logits, self._settings, slots, positions)

@@ -97,6 +97,7 @@ async def stream_events(
     call: web.Request, events: AsyncGenerator[str, None], last_event: Callable[[RequestError], str]
 ) -> web.StreamResponse:
     """A failure after the headers have gone becomes the stream's `last_event`."""
+    await asyncio.sleep(0)  # The request goes to its replica first.
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     await response.prepare(call)
     try:

@@ -29,7 +29,31 @@ __global__ void __launch_bounds__(kThreads) begin_step_kernel(Arguments p) {
   }
 }
 
+struct PutArguments {
+  Rows<int> table;
+  const int *slots, *columns, *values;
+  int count, each;  // values, and values for a slot
+};
+
+__global__ void __launch_bounds__(kThreads) put_kernel(PutArguments p) {
+  const int index = blockIdx.x * kThreads + threadIdx.x, entry = index / p.each;
+  wait_for_inputs();
+  if (index < p.count) p.table[p.slots[entry]][p.columns ? p.columns[entry] : index % p.each] = p.values[index];
+}
+
 }  // namespace
+
+void put(Tensor table, Tensor slots, Tensor values, MaybeTensor columns) {
+  const int width = table.ndim() > 1 ? table.size(1) : 1, each = columns.has_value() ? 1 : width;
+  const int entries = slots.numel(), count = entries * each;
+  launch(put_kernel, ceil_div(count, kThreads), kThreads, 0,
+         PutArguments{{flat<int>(table, "table", 0), width},
+                      flat<const int>(slots, "slots", entries),
+                      flat<const int>(columns, "columns", entries),
+                      flat<const int>(values, "values", count),
+                      count,
+                      each});
+}
 
 void begin_step(Tensor token_ids, Tensor slots, Tensor positions, MaybeTensor prefill, int width, Tensor last_tokens,
                 Tensor lengths) {
@@ -48,4 +72,5 @@ void begin_step(Tensor token_ids, Tensor slots, Tensor positions, MaybeTensor pr
 
 }  // namespace moray
 
+MORAY_EXPORT(put);
 MORAY_EXPORT(begin_step);
