@@ -18,10 +18,10 @@ import torch
 from benchmarks.report import report
 from moray.bench.kernels import dense, moe, ssu
 from moray.bench.kernels.inputs import GPU, normal, random_experts, random_weights
-from moray.bench.kernels.mamba_case import MambaCase, no_pages
+from moray.bench.kernels.recurrent_case import no_pages, random_case
 from moray.bench.kernels.shapes import EXPERT_SHAPES, MAMBA_SHAPES
 from moray.bench.kernels.timing import microseconds
-from moray_kernels import Batch, KernelOptions, WeightFormat, create_operations
+from moray_kernels import Batch, KernelOptions, MambaShape, WeightFormat, create_operations
 from moray_kernels.caches import DEFERRED_STEPS
 from moray_kernels.cuda.operations import CudaOperations
 from moray_kernels.cuda.packing import PackedMatrix
@@ -54,13 +54,13 @@ def compare(
 
 
 def updates(model: str, state: str, rows: int) -> None:
-    case = MambaCase.random(MAMBA_SHAPES[model], rows, 1, ssu.STATES[state]["state_dtype"], GPU)
+    case = random_case(MAMBA_SHAPES[model], rows, 1, ssu.STATES[state]["state_dtype"], GPU)
     batch = Batch(case.slots, torch.ones_like(case.slots), no_pages(GPU))
     caches = [case.cache_for(backend(ssu_algorithm="auto", **ssu.STATES[state])) for _ in range(LAYERS)]
 
     def layers(algorithm: str | None) -> object:
         operations = backend(ssu_algorithm=algorithm or "auto", **ssu.STATES[state])
-        return [operations.ssm(case.xbc, case.dt, case.layer, cache, batch) for cache in caches]
+        return [case.run(operations, case.xbc, case.dt, cache, batch) for cache in caches]
 
     field = ("simple", "vertical", "horizontal", "deferred")
     compare(layers, field, LAYERS, DEFERRED_STEPS, op="ssu", model=model, state=state, batch=rows)
@@ -119,7 +119,7 @@ def backend(**options: Any) -> CudaOperations:
 
 
 if __name__ == "__main__":
-    for each in itertools.product(MAMBA_SHAPES, ssu.STATES, (1, 8, *ssu.BATCHES[1:])):
+    for each in itertools.product(MAMBA_SHAPES, ssu.STATES, (1, 8, *ssu.BATCHES[MambaShape][1:])):
         updates(*each)
     for shape in dense.SHAPES["nemotron"]:
         dense_products(*shape)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.peers --ops ssu,ssu-deferred --models nemotron
 
-The peers are vllm==0.26.0, humming-kernels==0.1.21.post1 and flashinfer-python.
+The peers are vllm==0.26.0, humming-kernels==0.1.21.post1, flashinfer-python and fla-core==0.6.2.
 """
 
 import argparse

@@ -7,17 +7,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.peers import flashinfer_attention, flashinfer_ssu, triton_scan
+from benchmarks.peers import fla_delta_net, flashinfer_attention, flashinfer_ssu, triton_scan
 from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from moray.bench.kernels.cell import PeerResult
 from moray.bench.kernels.checks import MismatchError
-from moray.bench.kernels.mamba_case import MambaCase, Stepper
 from moray.bench.kernels.peers import Clock, Peers, StepperClock, Times
+from moray.bench.kernels.recurrent_case import MambaCase, RecurrentCase, Stepper
 from moray.bench.kernels.shapes import ExpertShape
 from moray_kernels import Attention, Cache, WeightFormat
 
-_PACKAGES = ("flashinfer", "humming", "vllm")
+_PACKAGES = ("fla", "flashinfer", "humming", "vllm")
 _EXPERTS: dict[str, type[Marlin | Humming]] = {"marlin": Marlin, "humming": Humming}
 
 
@@ -41,6 +41,10 @@ def _expert_layer(
     return _EXPERTS[name](shape, weight_format, device)
 
 
+def _in_each_layout(measure: Callable[[str], float]) -> Times:
+    return {f"fla-{layout}": attempt(measure, layout) for layout in fla_delta_net.LAYOUTS}
+
+
 class InstalledPeers(Peers):
     def experts(self, shape: ExpertShape, weight_format: WeightFormat, chosen: Tensor, time: Clock) -> Times:
         def measure(name: str) -> float:
@@ -48,13 +52,19 @@ class InstalledPeers(Peers):
 
         return {name: attempt(measure, name) for name in _EXPERTS}
 
-    def update(self, case: MambaCase, time: StepperClock) -> Times:
+    def update(self, case: RecurrentCase, time: StepperClock) -> Times:
+        if not isinstance(case, MambaCase):
+            return _in_each_layout(lambda layout: time(fla_delta_net.update(case, layout)))
+
         def measure(algorithm: str) -> float:
             return time(flashinfer_ssu.every_step(case, algorithm))
 
         return {f"flashinfer-{name}": attempt(measure, name) for name in flashinfer_ssu.ALGORITHMS}
 
-    def deferred_update(self, case: MambaCase, time: StepperClock, time_briefly: StepperClock) -> Times:
+    def deferred_update(self, case: RecurrentCase, time: StepperClock, time_briefly: StepperClock) -> Times:
+        if not isinstance(case, MambaCase):
+            return {}
+
         def at_fastest_launch(window: int) -> float:
             launches = list(flashinfer_ssu.launches(case.layer.shape.head_size))
             trial = flashinfer_ssu.Checkpointing(case, window)
@@ -69,7 +79,9 @@ class InstalledPeers(Peers):
 
         return {f"checkpointing-{n}": attempt(at_fastest_launch, n) for n in flashinfer_ssu.WINDOWS}
 
-    def scan(self, model: str, case: MambaCase, time: Clock) -> Times:
+    def scan(self, model: str, case: RecurrentCase, time: Clock) -> Times:
+        if not isinstance(case, MambaCase):
+            return _in_each_layout(lambda layout: time(fla_delta_net.scan(case, layout)))
         return {"vllm-triton": attempt(lambda: time(triton_scan.scan(case, triton_scan.CHUNKS[model])))}
 
     def attention(self, q: Tensor, layer: Attention, cache: Cache, pages: Tensor, time: Clock) -> Times:

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from moray.bench.kernels.mamba_case import PHILOX_ROUNDS, MambaCase, Stepper
+from moray.bench.kernels.recurrent_case import PHILOX_ROUNDS, MambaCase, Stepper
 
 ALGORITHMS = ("simple", "vertical", "horizontal")
 WINDOWS = (8, 16)

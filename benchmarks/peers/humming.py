@@ -23,8 +23,7 @@ class Humming:
 
     def __init__(self, shape: ExpertShape, weight_format: WeightFormat, device: torch.device) -> None:
         self._shape, self._format, self._device = shape, weight_format, device
-        gated = weight_format is WeightFormat.MXFP4
-        self._up = self._layer(shape.width * (1 + gated), shape.hidden)
+        self._up = self._layer(shape.width * (1 + shape.gated), shape.hidden)
         self._down = self._layer(shape.hidden, shape.width)
 
     def _layer(self, rows: int, depth: int) -> Any:

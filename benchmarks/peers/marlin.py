@@ -29,10 +29,10 @@ class Marlin:
     def __init__(self, shape: ExpertShape, weight_format: WeightFormat, device: torch.device) -> None:
         self._library = _library()
         self._experts, self._format, self._device = shape.experts, weight_format, device
-        self._hidden, self._width, self._up_rows = shape.hidden, shape.width, shape.width
-        if weight_format is WeightFormat.MXFP4:  # gated, and padded as vLLM pads gpt-oss
+        self._hidden, self._width = shape.hidden, shape.width
+        if weight_format is WeightFormat.MXFP4:  # padded as vLLM pads gpt-oss
             self._hidden, self._width = _round_up(shape.hidden, 256), _round_up(shape.width, 128)
-            self._up_rows = 2 * self._width
+        self._up_rows = self._width * (1 + shape.gated)
         self._up = self._weights(self._up_rows, self._hidden)
         self._down = self._weights(self._hidden, self._width)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import vllm_files
-from moray.bench.kernels.mamba_case import MambaCase
+from moray.bench.kernels.recurrent_case import MambaCase
 
 CHUNKS = {"nemotron": 128, "falcon": 256}
 """From each model's configuration, as vLLM takes it."""

@@ -14,9 +14,9 @@ from moray_kernels import ReferenceOperations
 from tests.kernels.small_bench import small_bench
 
 
-def cell(op, sizes, peers, **variants):
+def cell(op, sizes, peers, model="nemotron", **variants):
     return Cell(
-        op=op, model="m", sizes=sizes, moray_us=10, floor_us=1, error=0, peers=peers, variants=variants
+        op=op, model=model, sizes=sizes, moray_us=10, floor_us=1, error=0, peers=peers, variants=variants
     )
 
 
@@ -54,17 +54,35 @@ def test_deferred_is_held_to_each_kind_of_peer_apart():
 
 
 def test_targets_count_the_cells_of_a_whole_run():
-    updates = [{"state": s, "batch": n} for _ in shapes.MAMBA_SHAPES for s in ssu.STATES for n in ssu.BATCHES]
-    sizes = {
-        "moe": [{"tokens": n} for _ in moe.FORMATS for n in moe.TOKENS],
-        "dense": [{"tokens": n} for _ in dense.SHAPES["nemotron"] for n in dense.TOKENS],
+    recurrent = shapes.RECURRENT_SHAPES
+    updates = [
+        (model, {"state": state, "batch": n})
+        for model, shape in recurrent.items()
+        for state in ssu.STATES
+        for n in ssu.BATCHES[type(shape)]
+    ]
+    cases = {
+        "moe": [(model, {"tokens": n}) for model in moe.FORMATS for n in moe.TOKENS],
+        "dense": [("nemotron", {"tokens": n}) for _ in dense.SHAPES["nemotron"] for n in dense.TOKENS],
         "ssu": updates,
         "ssu-deferred": updates,
-        "scan": [{} for _ in shapes.MAMBA_SHAPES for _ in scan.SIZES],
-        "attention": [{"kv": kv, "batch": n} for cases in attention.CASES.values() for kv, n, _ in cases],
+        "scan": [(model, {}) for model in recurrent for _ in scan.SIZES],
+        "attention": [
+            (model, {"kv": kv, "batch": n}) for model, each in attention.CASES.items() for kv, n, _ in each
+        ],
     }
+    cells = [cell(op, sizes, {}, model) for op, each in cases.items() for model, sizes in each]
     for target in TARGETS:
-        assert sum(map(target.covers, sizes[target.op])) == target.cells, target.name
+        assert sum(map(target.applies_to, cells)) == target.cells, target.name
+
+
+def test_delta_net_is_held_to_its_own_targets():
+    update = cell("ssu", {"state": "float32", "batch": 256}, {"fla-kv": 9, "fla-vk": 8}, "qwen-35b", auto=5)
+    found = summaries([update, cell("scan", {}, {"fla-kv": 14}, "qwen-27b")])
+    assert {name: summary.ratios for name, summary in found.items()} == {
+        "DeltaNet update, auto, batch 256": [1.6],
+        "DeltaNet scan": [1.4],
+    }
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,17 @@ def test_json_is_one_cell_a_line_and_nothing_else(bench, capsys):
     assert "Some card" in prose
 
 
+def test_delta_net_has_its_own_batches_and_algorithms(bench):
+    cells = bench(ReferenceOperations, ["ssu", "ssu-deferred", "scan"], model="qwen-35b").cells
+    assert [(cell.op, cell.case, set(cell.variants)) for cell in cells] == [
+        ("ssu", "state=float32 batch=3", {"simple", "auto"}),
+        ("ssu-deferred", "state=float32 batch=3", set()),
+        ("ssu", "state=float16 batch=3", {"simple", "auto"}),
+        ("ssu-deferred", "state=float16 batch=3", set()),
+        ("scan", "sequences=2 length=8", set()),
+    ]
+
+
 def test_the_table_has_a_line_for_each_case(bench, capsys):
     bench(ReferenceOperations, ["dense", "scan"], as_json=False)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
@@ -87,6 +98,14 @@ class WrongLastRow(ReferenceOperations):
 class NeverWritesState(ReferenceOperations):
     def ssm(self, xbc, dt, layer, cache, batch):
         return super().ssm(xbc, dt, layer, {"state": cache["state"].clone()}, batch)
+
+    def delta_rule(self, vkq, ab, layer, cache, batch):
+        return super().delta_rule(vkq, ab, layer, {"state": cache["state"].clone()}, batch)
+
+
+def test_a_wrong_delta_rule_fails_the_command(bench):
+    with pytest.raises(StartupError, match=r"ssu on qwen-35b: `simple` .*; scan on qwen-35b: the state"):
+        bench(NeverWritesState, ["ssu", "scan"], model="qwen-35b")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from moray_kernels import AttentionShape, MambaShape, WeightFormat
+from moray_kernels import AttentionShape, WeightFormat
+from moray_kernels.caches import RecurrentShape
 
 _ACTIVATION_BYTES = 2
 
@@ -19,11 +20,11 @@ def products(weight_format: WeightFormat, weights: int, matrices: int, rows: int
     return Work(matrices * weights * (0.5 + 1 / weight_format.block), 2 * rows * weights)
 
 
-def update(shape: MambaShape, state_dtype: torch.dtype, rows: int, steps_a_write: int = 1) -> Work:
+def update(shape: RecurrentShape, state_dtype: torch.dtype, rows: int, steps_a_write: int = 1) -> Work:
     return Work(rows * shape.width * shape.state_size * state_dtype.itemsize * (1 + 1 / steps_a_write))
 
 
-def scan(shape: MambaShape, sequences: int, length: int) -> Work:
+def scan(shape: RecurrentShape, sequences: int, length: int) -> Work:
     """x, B and C in, y out, and a float32 state both ways."""
     token_bytes = (shape.conv_channels + shape.width) * _ACTIVATION_BYTES
     return Work(sequences * length * token_bytes + update(shape, torch.float32, sequences).moved_bytes)

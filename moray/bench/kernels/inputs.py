@@ -75,20 +75,22 @@ def random_experts(
     shared: int,
     hidden: int,
     width: int,
+    gated: bool = False,
 ) -> list[Experts]:
-    """The same layer for each backend: like gpt-oss's for MXFP4, else like Nemotron's."""
+    """The same layer for each backend: like gpt-oss's for MXFP4, else Qwen's if `gated`, else Nemotron's."""
     device, gpt_oss = backends[0].device, weight_format is WeightFormat.MXFP4
+    gated = gated or gpt_oss
     up = random_weights(
-        weight_format, experts + shared, width * (1 + gpt_oss), hidden, bias=gpt_oss, device=device
+        weight_format, experts + shared, width * (1 + gated), hidden, bias=gpt_oss, device=device
     )
     down = random_weights(weight_format, experts + shared, hidden, width, bias=gpt_oss, device=device)
     router = (
-        normal(experts, hidden, device=device, dtype=torch.bfloat16 if gpt_oss else torch.float32)
-        / hidden**0.5
+        normal(experts, hidden, device=device, dtype=torch.bfloat16 if gated else torch.float32) / hidden**0.5
     )
     bias = normal(experts, device=device, dtype=torch.float32) / 10
     routing = Routing(top_k=top_k, shared=shared)
-    if not gpt_oss:
+    activation = Activation("clamped_swiglu", limit=2.0) if gpt_oss else Activation("silu_gated")
+    if not gated:
         routing = Routing(top_k=top_k, shared=shared, scoring="sigmoid", selection_bias=bias / 5, scale=2.5)
     return [
         Experts(
@@ -96,7 +98,7 @@ def random_experts(
             routing=routing,
             up=backend.prepare(up),
             down=backend.prepare(down),
-            activation=Activation("clamped_swiglu", limit=2.0) if gpt_oss else Activation("relu_squared"),
+            activation=activation if gated else Activation("relu_squared"),
         )
         for backend in backends
     ]

@@ -23,6 +23,7 @@ FORMATS = {
     "gpt-oss-20b": WeightFormat.MXFP4,
     "gpt-oss-120b": WeightFormat.MXFP4,
     "nemotron": WeightFormat.NVFP4,
+    "qwen-35b": WeightFormat.NVFP4,
 }
 TOKENS = (1, 8, 32, 128, 512, 8192)
 _CHECKED_TOKENS = 8

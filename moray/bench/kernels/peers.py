@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from moray.bench.kernels.cell import PeerResult
-from moray.bench.kernels.mamba_case import MambaCase, Stepper
+from moray.bench.kernels.recurrent_case import RecurrentCase, Stepper
 from moray.bench.kernels.shapes import ExpertShape
 from moray_kernels import Attention, Cache, WeightFormat
 
@@ -21,13 +21,13 @@ class Peers:
     def experts(self, shape: ExpertShape, weight_format: WeightFormat, chosen: Tensor, time: Clock) -> Times:
         return {}
 
-    def update(self, case: MambaCase, time: StepperClock) -> Times:
+    def update(self, case: RecurrentCase, time: StepperClock) -> Times:
         return {}
 
-    def deferred_update(self, case: MambaCase, time: StepperClock, time_briefly: StepperClock) -> Times:
+    def deferred_update(self, case: RecurrentCase, time: StepperClock, time_briefly: StepperClock) -> Times:
         return {}
 
-    def scan(self, model: str, case: MambaCase, time: Clock) -> Times:
+    def scan(self, model: str, case: RecurrentCase, time: Clock) -> Times:
         return {}
 
     def attention(self, q: Tensor, layer: Attention, cache: Cache, pages: Tensor, time: Clock) -> Times:

@@ -15,7 +15,7 @@ from moray.bench.kernels.inputs import GPU
 from moray.bench.kernels.peers import Peers
 from moray.bench.kernels.report import Report
 from moray.bench.kernels.rig import Rig
-from moray.bench.kernels.shapes import MAMBA_SHAPES
+from moray.bench.kernels.shapes import RECURRENT_SHAPES
 from moray_kernels import KernelError
 from moray_kernels.cuda.profiling import measure_ceilings
 from moray_worker.contract.errors import StartupError
@@ -31,8 +31,8 @@ def choose_parts(ops: Collection[str], models: Collection[str]) -> list[Part]:
     benchmarks: list[tuple[tuple[str, ...], Collection[str], Callable[[Rig, str], Iterator[Cell]]]] = [
         (("moe",), moe.FORMATS, moe.cells),
         (("dense",), dense.SHAPES, dense.cells),
-        (("ssu", "ssu-deferred"), MAMBA_SHAPES, functools.partial(ssu.cells, ops=ops)),
-        (("scan",), MAMBA_SHAPES, scan.cells),
+        (("ssu", "ssu-deferred"), RECURRENT_SHAPES, functools.partial(ssu.cells, ops=ops)),
+        (("scan",), RECURRENT_SHAPES, scan.cells),
         (("attention",), attention.CASES, attention.cells),
     ]
     parts = [

@@ -8,9 +8,9 @@ import torch
 from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check
-from moray.bench.kernels.mamba_case import MambaCase, no_pages
+from moray.bench.kernels.recurrent_case import no_pages, random_case
 from moray.bench.kernels.rig import Rig
-from moray.bench.kernels.shapes import MAMBA_SHAPES
+from moray.bench.kernels.shapes import RECURRENT_SHAPES
 from moray_kernels import Batch
 
 SIZES = ((1, 512), (8, 1024), (1, 8192))
@@ -22,13 +22,13 @@ def cells(rig: Rig, model: str) -> Iterator[Cell]:
 
 
 def _cell(rig: Rig, model: str, sequences: int, length: int) -> Cell:
-    shape, operations = MAMBA_SHAPES[model], rig.operations(ssu_algorithm="simple")
-    case = MambaCase.random(shape, sequences, length, torch.float32, rig.device)
+    shape, operations = RECURRENT_SHAPES[model], rig.operations(ssu_algorithm="simple")
+    case = random_case(shape, sequences, length, torch.float32, rig.device)
     cache, slots = case.cache_for(operations), case.slots.tolist()
     batch = Batch.from_rows([], [(slot, 1, length) for slot in slots], no_pages(rig.device))
-    step = functools.partial(operations.ssm, case.xbc, case.dt, case.layer, cache, batch)
+    step = functools.partial(case.run, operations, case.xbc, case.dt, cache, batch)
 
-    # The reference takes a token at a time, so it runs only the last sequence.
+    # The reference is slow, so it runs only the last sequence.
     expected, state = case.expected(rig.reference, sequences - 1, case.xbc[-length:], case.dt[-length:])
     what = f"the scan of {sequences} x {length}"
     error = max(

@@ -12,19 +12,19 @@ from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
 from moray.bench.kernels.inputs import normal
-from moray.bench.kernels.mamba_case import PHILOX_ROUNDS, MambaCase, Stepper, no_pages
 from moray.bench.kernels.peers import Times
+from moray.bench.kernels.recurrent_case import PHILOX_ROUNDS, Stepper, no_pages, random_case
 from moray.bench.kernels.rig import Rig
-from moray.bench.kernels.shapes import MAMBA_SHAPES
-from moray_kernels import Batch, MambaShape
+from moray.bench.kernels.shapes import RECURRENT_SHAPES
+from moray_kernels import Batch, DeltaNetShape, MambaShape
 from moray_kernels.caches import DEFERRED_STEPS
 
 STATES: dict[str, dict[str, Any]] = {
     "float32": {"state_dtype": torch.float32},
     "float16": {"state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": PHILOX_ROUNDS},
 }
-BATCHES = (1, 64, 512)
-_EVERY_STEP = ("simple", "vertical", "horizontal")
+BATCHES = {MambaShape: (1, 64, 512), DeltaNetShape: (1, 32, 256)}
+_EVERY_STEP = {MambaShape: ("simple", "vertical", "horizontal"), DeltaNetShape: ("simple",)}
 _LONGEST_CYCLE = 2 * DEFERRED_STEPS  # a peer's may be longer than Moray's
 _CHECKED_ROWS = 4
 
@@ -32,9 +32,9 @@ _CHECKED_ROWS = 4
 class _Contest:
     """One case, on which each contender is first checked, then timed."""
 
-    def __init__(self, rig: Rig, shape: MambaShape, state: str, rows: int) -> None:
+    def __init__(self, rig: Rig, shape: MambaShape | DeltaNetShape, state: str, rows: int) -> None:
         self._rig, self._options = rig, STATES[state]
-        self._case = case = MambaCase.random(shape, rows, 1, self._options["state_dtype"], rig.device)
+        self._case = case = random_case(shape, rows, 1, self._options["state_dtype"], rig.device)
         self._xbc, self._dt = (
             normal(_LONGEST_CYCLE + 2, *each.shape, device=rig.device) for each in (case.xbc, case.dt)
         )
@@ -51,7 +51,7 @@ class _Contest:
         cache, rows = case.cache_for(operations), len(case.slots)
         batch = Batch(case.slots, torch.ones_like(case.slots), no_pages(self._rig.device))
         stepper = Stepper(
-            lambda: operations.ssm(case.xbc, case.dt, case.layer, cache, batch),
+            lambda: case.run(operations, case.xbc, case.dt, cache, batch),
             lambda: batch.positions.add_(1),
             DEFERRED_STEPS if operations.options.may_defer else 1,
         )
@@ -74,6 +74,7 @@ class _Contest:
         for token in range(stepper.cycle + 2):
             self._case.xbc.copy_(self._xbc[token])
             self._case.dt.copy_(self._dt[token])
+            stepper.load()
             outputs.append(stepper.step()[self._rows])
             stepper.advance()
         return check(what, torch.stack(outputs), self._expected[: len(outputs)])
@@ -86,21 +87,22 @@ class _Contest:
 def cells(rig: Rig, model: str, ops: Collection[str]) -> Iterator[Cell]:
     """Of `ssu`, `ssu-deferred` or both, which share their inputs and the peers' times."""
     for state in STATES:
-        for rows in BATCHES:
+        for rows in BATCHES[type(RECURRENT_SHAPES[model])]:
             yield from _case_cells(rig, model, ops, state, rows)
 
 
 def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: int) -> Iterator[Cell]:
-    shape, dtype = MAMBA_SHAPES[model], STATES[state]["state_dtype"]
+    shape, dtype = RECURRENT_SHAPES[model], STATES[state]["state_dtype"]
     contest = _Contest(rig, shape, state, rows)
     peers = contest.every_step_peers()
     if "ssu" in ops:
-        times = {name: contest.moray(name) for name in (*_EVERY_STEP, "auto")}
+        every_step = _EVERY_STEP[type(shape)]
+        times = {name: contest.moray(name) for name in (*every_step, "auto")}
         yield Cell(
             op="ssu",
             model=model,
             sizes={"state": state, "batch": rows},
-            moray_us=min(times[name] for name in _EVERY_STEP),
+            moray_us=min(times[name] for name in every_step),
             floor_us=rig.floor_us(floors.update(shape, dtype, rows)),
             error=max(contest.errors[name] for name in times),
             peers=peers,
