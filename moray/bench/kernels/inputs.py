@@ -120,9 +120,8 @@ def random_mamba(shape: MambaShape, device: torch.device = GPU, **changes: Any) 
 
 def random_delta_net(shape: DeltaNetShape, device: torch.device = GPU) -> DeltaNet:
     like = random_mamba(MambaShape(**vars(shape)), device)
-    return DeltaNet(
-        **{name: value for name, value in vars(like).items() if name != "skip"} | {"shape": shape}
-    )
+    shared = {name: value for name, value in vars(like).items() if name not in ("shape", "skip")}
+    return DeltaNet(shape=shape, **shared)
 
 
 def shuffled_page_table(slots: int, tokens: int, device: torch.device = GPU) -> Tensor:
