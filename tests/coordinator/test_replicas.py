@@ -1,13 +1,18 @@
 import asyncio
 import functools
 import selectors
+import weakref
 from contextlib import closing
 
 import pytest
 
 from moray_coordinator.replicas.pacer import Pacer
+from moray_coordinator.replicas.pool import ReplicaPool
 from moray_coordinator.replicas.watchdog import Watchdog
 from moray_protos.replica_pb2 import Heartbeat
+from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
+from tests.coordinator.harness import run
 
 
 class SimulatedLoop(asyncio.SelectorEventLoop):
@@ -89,3 +94,16 @@ def test_the_watchdog_tells_dead_from_busy(heartbeat, seconds, problem):
         assert watchdog.check_after(1) == (problem if second == seconds else None)
         if second == seconds:
             break
+
+
+def test_a_released_request_is_not_kept_waiting_for_its_turn():
+    async def is_kept():
+        pool = ReplicaPool(max_open_requests=1, failover_seconds=1)
+        generation = pool.submit(Request(0, [7], 2, Sampling()))
+        for token in (8, 9):
+            generation.add_token(token)
+        pool.release(generation)
+        reference, generation = weakref.ref(generation), None
+        return reference() is not None
+
+    assert not run(is_kept())

@@ -47,6 +47,10 @@ class Generation:
         self.ending = ending
         self._tell_soon()
 
+    def give_up_turn(self) -> None:
+        self._has_turn_coming = False
+        self._pacer.cancel(self._take_turn)
+
     def rewind(self, kept: int, forced: Sequence[int], request: Request) -> None:
         """Puts `forced` in place of the unread tokens. It must be on no replica."""
         self.id = next(_ids)  # Tokens may still be on their way under the old one.

@@ -7,7 +7,7 @@ Nothing gathers between two steps, so the turns that fall before the next step a
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 HOLD_SECONDS = 0.045
@@ -22,17 +22,21 @@ _PASSES_PER_WRITE = 1.25
 class Pacer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._waiting: deque[tuple[Callable[[], None], bool]] = deque()
+        self._waiting: OrderedDict[Callable[[], None], bool] = OrderedDict()
         self._longest_line = 0  # Since the line was last empty.
         self._next_turn_at = self._last_step_at = self._next_step_at = clock()
         self._has_new_step = self._is_waking = False
         self._alarm: asyncio.TimerHandle | None = None
 
     def schedule(self, wake: Callable[[], None], writes_grpc: bool = False) -> None:
-        self._waiting.append((wake, writes_grpc))
+        self._waiting[wake] = writes_grpc
         if not self._has_new_step:
             self._has_new_step = True
             asyncio.get_running_loop().call_soon(self._note_step)
+
+    def cancel(self, wake: Callable[[], None]) -> None:
+        """On a busy loop, short replies can end faster than turns come, and would fill the line."""
+        self._waiting.pop(wake, None)
 
     def _note_step(self) -> None:
         self._has_new_step = False
@@ -62,7 +66,7 @@ class Pacer:
                     self._next_turn_at - now + _TICK_SECONDS, self._wake_burst, loop
                 )
                 return
-            wake, writes_grpc = self._waiting.popleft()
+            wake, writes_grpc = self._waiting.popitem(last=False)
             self._next_turn_at += interval
             writes += writes_grpc
             wake()

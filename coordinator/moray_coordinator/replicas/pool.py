@@ -134,6 +134,7 @@ class ReplicaPool:
         """Every request ends here, however it ends. Safe to call twice."""
         self.open_generations.discard(generation)
         self.held.pop(generation, None)
+        generation.give_up_turn()
         for link in self.connected:
             link.cancel(generation)
 
