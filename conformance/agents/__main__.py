@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from conformance.agents.programs import AGENTS, INSTALLED, MODEL_NAME, Agent
 from conformance.agents.prompter import ASIDE, prompting
@@ -41,7 +42,7 @@ def check(agent: Agent, url: str, puppet: Puppet, file: Path, name: str) -> str:
         log = log_of(f"{name}-turn-{turn + 1}")
         with prompting(url, puppet, lines) as prompter, log.open("w") as output:
             command = [*map(str, agent.again if turn else agent.first), TASKS[turn]]
-            pipes = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             status = subprocess.run(
                 command, cwd=file.parent, env=environment, timeout=900, **pipes
             ).returncode

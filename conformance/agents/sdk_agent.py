@@ -38,7 +38,7 @@ def main(model: str, task: str) -> None:
         reply = stream.get_final_message()
         messages = [*messages, {"role": "assistant", "content": [block.to_dict() for block in reply.content]}]
         messages += filter(None, [runner.generate_tool_call_response()])
-    print(reply.content[-1].text)
+    print(*(block.text for block in reply.content if block.type == "text"))
     HISTORY.write_text(json.dumps(messages))
 
 

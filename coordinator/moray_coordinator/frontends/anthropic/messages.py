@@ -58,7 +58,7 @@ async def _events(replies: Replies, heading: dict[str, Any]) -> AsyncGenerator[s
     async for _, chunk in replies:
         events = []
         if not has_started:  # Only now is it known how much of the prompt was cached.
-            empty = {
+            empty: dict[str, Any] = {
                 "content": [],
                 "stop_reason": None,
                 "stop_sequence": None,
