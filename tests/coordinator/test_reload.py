@@ -1,5 +1,6 @@
 """Replacing the weights under load, on fake replicas."""
 
+import asyncio
 import json
 import shutil
 import threading
@@ -14,9 +15,10 @@ from moray._channel import with_key
 from moray_coordinator.replicas.replica import check_cards
 from moray_protos import cluster_pb2 as pb
 from moray_protos.cluster_pb2_grpc import ClusterStub
+from moray_protos.replica_pb2 import TokenizerLoaded
 from moray_worker.contract.errors import StartupError
 from tests.cli.running import run_moray
-from tests.coordinator.fake_fleet import FakeFleet
+from tests.coordinator.fake_fleet import FakeFleet, MortalReplica
 from tests.end_to_end.watching import status_of
 from tests.support.checkpoints import write_checkpoint
 from tests.waiting import wait_until
@@ -62,7 +64,7 @@ def test_no_request_is_lost_or_meets_two_versions(folder, newer, replicas, gpus)
 
         def keep_asking():
             while not stopping.is_set():
-                assert server.client.generate(PROMPT, max_tokens=60).token_ids == PROMPT * 20
+                assert server.client.generate(PROMPT, max_tokens=60, n=3).token_ids == PROMPT * 20
                 fewest_ready.append(len(server.pool.links))
 
         with ThreadPoolExecutor(8) as clients:
@@ -171,6 +173,24 @@ def test_the_command_reads_the_served_folder_afresh(folder, newer):
         printed = run_moray("reload", "--wait", "--server", server.address, "--admin-key", "admin").stdout
         [replica] = status_of(server.address).replicas
         assert replica.checkpoint != before and printed.endswith(f"checkpoint {replica.checkpoint:.12}\n")
+
+
+def test_a_replica_is_ready_only_once_it_takes_requests(folder, monkeypatch):
+    asked, loaded = threading.Event(), threading.Event()
+
+    async def load_slowly(replica, request, context):
+        asked.set()
+        await asyncio.to_thread(loaded.wait, 60)
+        return TokenizerLoaded()
+
+    with FakeFleet(folder) as server:
+        monkeypatch.setattr(MortalReplica, "LoadTokenizer", load_slowly)
+        server.scale(2)
+        assert asked.wait(60)
+        states = [each.state for each in status_of(server.address).replicas]
+        loaded.set()
+        assert states == ["ready", "starting"]
+        server.wait_for(2)
 
 
 def test_a_replica_of_unlike_cards_is_refused():

@@ -27,7 +27,7 @@ print("nodes:", [len(set(group["bundles_to_node_id"].values())) for group in gro
 
 @pytest.fixture(scope="module")
 def cluster(folder):
-    volumes = {name: {"/srv/tiny": folder} for name in ("first", "second")}
+    volumes = {name: {"/srv/tiny": folder, "/srv/next": folder} for name in ("first", "second")}
     with network_of("first", "second", volumes=volumes) as (first, second):
         offer = ["--num-cpus", 1, "--num-gpus", 0]
         head = first.start(["moray", "node", "--head", "first:6379", *offer], TOKEN)
@@ -46,14 +46,19 @@ def test_ray_refuses_a_server_with_another_token(cluster):
     assert server.log.read_text().splitlines()[-1].startswith("moray: error: cannot join the Ray cluster")
 
 
-def test_a_replica_spans_nodes_only_where_it_must(cluster, check_greedy):
+def test_a_replica_spans_nodes_only_where_it_must_and_reloads_with_no_room_to_spare(cluster, check_greedy):
     first, second, address, _ = cluster
-    server = serve(first, "-tp", 2)
+    server = serve(first, "-tp", 2, "--admin-key", "k3y")
     wait_for_event(server, server.log, "serving")
     [replica] = status_of(address).replicas
     assert {rank.node for rank in replica.ranks} == {first.address, second.address}
     with moray.Client(address, timeout=300) as client:
         check_greedy(PROMPT, client.generate(PROMPT, max_tokens=20, **GREEDY).token_ids, 20)
+        # There is no room for a second replica, so this one must go first.
+        reloading = first.start(["moray", "reload", "/srv/next", "--wait", "--admin-key", "k3y"], {})
+        while reloading.poll() is None:
+            check_greedy(PROMPT, client.generate(PROMPT, max_tokens=5, **GREEDY).token_ids, 5)
+        assert reloading.returncode == 0 and "resources are short" in server.log.read_text()
     assert terminate(server) == 0
 
     placing = first.start([sys.executable, "-c", PLACE_HALVES], TOKEN)
