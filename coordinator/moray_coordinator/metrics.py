@@ -56,6 +56,10 @@ _MEANINGS = {
         "vllm:num_preemptions": "Requests put back in the queue for lack of memory.",
         "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
         "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+        "vllm:spec_decode_num_drafts": "Rows of a step that had drafts.",
+        "vllm:spec_decode_num_draft_tokens": "Tokens drafted.",
+        "vllm:spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
+        "vllm:spec_decode_num_accepted_tokens_per_pos": "Those, by their position in the row's drafts.",
         "moray:calls": "HTTP and gRPC calls that ended, by route and status.",
         "moray:request_failures": "Calls that failed, by cause.",
         "moray:replica_losses": "Replicas that died or hung.",
@@ -217,5 +221,15 @@ class Metrics:
             yield "moray:state_slots", beat.total_slots, engine
             yield "moray:prefix_snapshots", beat.snapshots, engine | {"memory": "device"}
             yield "moray:prefix_snapshots", beat.host_snapshots, engine | {"memory": "host"}
+            if link.info.speculation:
+                yield "vllm:spec_decode_num_drafts", beat.drafted_rows, engine
+                yield "vllm:spec_decode_num_draft_tokens", beat.drafted_tokens, engine
+                yield "vllm:spec_decode_num_accepted_tokens", sum(beat.accepted_drafts), engine
+            for position, count in enumerate(beat.accepted_drafts):
+                yield (
+                    "vllm:spec_decode_num_accepted_tokens_per_pos",
+                    count,
+                    engine | {"position": str(position)},
+                )
             for operation, kernel in sorted(link.info.kernels.items()):
                 yield "moray:kernel_info", 1, engine | {"operation": operation, "kernel": kernel}

@@ -14,6 +14,7 @@ from moray_coordinator.config_file import read_config
 from moray_coordinator.vllm_flags import FIXED_FLAGS, IDLE_FLAGS, flag_of, from_vllm, refusal_of
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import HF_OVERRIDES, EngineSettings
+from moray_worker.contract.speculation import SPECULATION, Speculation
 
 
 def _as_list(given: Any) -> Any:
@@ -100,6 +101,9 @@ class ServerSettings(BaseSettings, EngineSettings):
         description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
     )
     hf_overrides: JsonObject = Field(default={}, description=HF_OVERRIDES)
+    speculative_config: Annotated[Speculation | None, NoDecode, BeforeValidator(_as_object)] = Field(
+        default=None, description=SPECULATION
+    )
     override_generation_config: JsonObject = Field(
         default={}, description='Sampling defaults that outweigh those, such as `{"temperature": 0.6}`.'
     )
@@ -202,6 +206,7 @@ SWITCHES = [
     *(name for name, (takes_value, _) in IDLE_FLAGS.items() if not takes_value),
 ]
 _KNOWN = [*ServerSettings.model_fields, *IDLE_FLAGS, *FIXED_FLAGS]
+_PROBLEMS_OF_KEYS = {"missing": "is missing", "extra_forbidden": "is not supported: leave it out"}
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> ServerSettings:
@@ -229,6 +234,12 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Serve
 
 
 def _describe(problem: Mapping[str, Any], source: str) -> str:
+    if problem["loc"][0] == "speculative_config":
+        source += "".join(f": {key!s:.60}" for key in problem["loc"][1:2])
+        if problem["type"] in _PROBLEMS_OF_KEYS:
+            return f"{source} {_PROBLEMS_OF_KEYS[problem['type']]}"
+        if problem["type"] == "value_error":
+            return f"{source}: {problem['ctx']['error']}"
     if problem["type"] == "missing":
         return "name a model: a checkpoint folder, a GGUF file or a Hugging Face name"
     if problem["loc"][0].endswith("_key") or isinstance(problem["input"], dict):  # A key may be inside.

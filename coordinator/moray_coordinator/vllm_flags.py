@@ -91,7 +91,7 @@ SHORT_FLAGS = {
 # A part of the flag's name: what to do.
 _REMEDIES = {
     "lora": "merge the adapter into the checkpoint",
-    "^spec(ulative)?_": "leave it out, since there is no speculative decoding",
+    "^spec(ulative)?_": "put it in --speculative-config",
     "^tool_server": "run the tools in your client",
     "^hf_token": "set HF_TOKEN",
     "^hf_config_path|^rope_": "use --hf-overrides",

@@ -37,7 +37,7 @@ class Batch:
     prefill_rows: Tensor | None = None
     """`[rows, 5]`, each a `PrefillRow`. Empty rows come last: slot 0 and length 0, where the others end."""
     width: int = 1
-    """Tokens in each decode row. The CUDA kernels take only 1."""
+    """Tokens in each decode row: its slot's last, and then drafts. The CUDA kernels take only 1."""
 
     @property
     def decode_rows(self) -> int:

@@ -45,12 +45,15 @@ class AttentionShape:
     head_size: int
     scale: float
     window: int | None = None
-    """How many tokens a query sees, its own included. Position `p` is kept in a ring at `p % window`."""
+    """How many tokens a query sees, its own included. Position `p` is kept in a ring, at `p % places`."""
+
+    def ring_places(self, options: KernelOptions) -> int | None:
+        return self.window and self.window + options.drafts
 
     def cache_layout(self, options: KernelOptions) -> CacheLayout:
         shape: tuple[int, ...] = (self.kv_heads, PAGE_TOKENS, self.head_size)
-        if self.window:
-            shape = (math.ceil(self.window / PAGE_TOKENS), *shape)
+        if places := self.ring_places(options):
+            shape = (math.ceil(places / PAGE_TOKENS), *shape)
         return CacheLayout(not self.window, dict.fromkeys(("keys", "values"), (shape, options.kv_dtype)))
 
 
@@ -74,16 +77,17 @@ class RecurrentShape:
 
     def cache_layout(self, options: KernelOptions) -> CacheLayout:
         tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            "conv": ((CONV_HISTORY, self.conv_channels), options.dtype),
+            "conv": ((CONV_HISTORY + options.drafts, self.conv_channels), options.dtype),
             "state": ((self.heads, self.head_size, self.state_size), options.state_dtype),
         }
         if options.may_defer:
-            row_groups = math.ceil(self.head_size / STATE_ROW_GROUP)
+            row_groups, places = math.ceil(self.head_size / STATE_ROW_GROUP), DEFERRED_STEPS + options.drafts
+            count = "written_tokens" if options.drafts else "pending_count"
             tensors |= {
-                "pending_x": ((self.heads, DEFERRED_STEPS, self.head_size), self._input_dtype(options)),
-                "pending_b": ((self.groups, DEFERRED_STEPS, self.state_size), options.dtype),
-                "pending_steps": ((self.heads, DEFERRED_STEPS), torch.float32),
-                "pending_count": ((self.heads, row_groups), torch.int32),
+                "pending_x": ((self.heads, places, self.head_size), self._input_dtype(options)),
+                "pending_b": ((self.groups, places, self.state_size), options.dtype),
+                "pending_steps": ((self.heads, places), torch.float32),
+                count: ((self.heads, row_groups), torch.int32),
             }
         return CacheLayout(False, tensors)
 

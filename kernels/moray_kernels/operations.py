@@ -19,6 +19,13 @@ class Operations(ABC):
     """Activations are `[tokens, width]` in `options.dtype`.
 
     They, and every `out`, may be column slices of a wider tensor, starting on a multiple of 8 columns.
+
+    With `options.drafts`, a decode row has up to `1 + drafts` tokens, and any of them but the first may be
+    rejected. No operation is told so: the slot's next row, of either kind, starts at an earlier position,
+    and must get what it would have got had the tokens from there on never run. So each cache is addressed
+    by position, and a copy of a slot can go on from any token of its last decode row. Only a row's own
+    tokens are new in a step, but a kernel that starts early must take all `width` of them to be missing.
+    The layouts with drafts also hold for rows of one token. Without drafts there are no spare places.
     """
 
     def __init__(self, options: KernelOptions, device: torch.device) -> None:
@@ -68,10 +75,11 @@ class Operations(ABC):
 
     @abstractmethod
     def begin_step(self, token_ids: Tensor, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
-        """Fill in `batch.positions` from `lengths`, and move `lengths` past every row. Slot 0 stays at 0.
+        """Fill in `batch.positions` from `lengths`, and move `lengths` on. Slot 0 stays at 0.
 
-        A decode row's negative token becomes its slot's last token; or 0, if that draw failed.
-        `last_tokens` and `lengths` are int32 `[slots]`.
+        They move past a prefill row, and past the first token of a decode row: whoever accepts drafts adds
+        them. That first token, at `row * width`, if negative, becomes its slot's last token; or 0, if that
+        draw failed. `last_tokens` and `lengths` are int32 `[slots]`.
         """
 
     @abstractmethod
@@ -121,15 +129,36 @@ class Operations(ABC):
         """Apply the norms and RoPE, add `k` and `v` to the cache, and attend causally.
 
         The result is multiplied by the sigmoid of `gate`, shaped like `q`. May overwrite `q` and `k`.
+
+        A wide decode row has pages for all its tokens, and attends like a prefill row. A ring has
+        `window + drafts` places, so the row can be appended whole before any of its queries runs. Whatever
+        lies past a query's own position, such as a rejected token, is masked by selecting.
         """
 
     @abstractmethod
     def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
-        """The causal convolution of x, B and C, with its bias and SiLU."""
+        """The causal convolution of x, B and C, with its bias and SiLU.
+
+        `cache["conv"]` has a slot's last 3 inputs, oldest first. With drafts it is a ring of `3 + drafts`,
+        with position `p` at `p % places`: a row reads the three before it, and then writes all its own, or
+        the last that fit. Inputs before position 0 are zeros, which a row without state writes as well.
+        """
 
     @abstractmethod
     def ssm(self, xbc: Tensor, dt: Tensor, layer: Mamba, cache: Cache, batch: Batch) -> Tensor:
-        """`y = S·C + D·x` for each token, advancing the state S. `dt` has no bias or softplus yet."""
+        """`y = S·C + D·x` for each token, advancing the state S. `dt` has no bias or softplus yet.
+
+        With drafts, `cache["state"]` is S after `written_tokens` tokens, and entry `j` of the log, of
+        `8 + drafts`, has the x, B and step (after softplus) of position `written_tokens + j`. A row's
+        `position - written_tokens`, clamped to the log's size, is how many entries count. All those were
+        accepted, and only they may ever be written into S.
+
+        - A decode row appends its tokens after them. If there is no room, it first writes them into S, and
+          sets `written_tokens` to its position.
+        - A prefill row applies them, scans, writes S, and sets `written_tokens` to its end.
+
+        `written_tokens` is kept for each head and 16 rows, all equal, so a block needs only its own.
+        """
 
     @abstractmethod
     def delta_rule(self, vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> Tensor:
@@ -137,6 +166,9 @@ class Operations(ABC):
 
         Each head of k is first scaled to length 1, and of q to `state_size ** -0.5`. `ab` is every head's a,
         then every head's b, and `g = decay_rate·softplus(a + dt_bias)`.
+
+        With drafts the log is as in `ssm`. Its x is the float32 delta, `sigmoid(b)·(v - S·k)`, its B is k
+        before scaling, and its step is `softplus(a + dt_bias)`.
         """
 
     @abstractmethod

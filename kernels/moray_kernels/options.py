@@ -28,6 +28,8 @@ class KernelOptions:
     """Rounds of the generator behind stochastic rounding; 0 means its standard 10."""
     portable: bool = False
     """Use the sm_80 instructions even on a newer card."""
+    drafts: int = 0
+    """The most tokens of a decode row that may be taken back. Slots get spare places for them."""
 
     def __post_init__(self) -> None:
         if self.mamba_backend not in get_args(MambaBackend):
@@ -42,6 +44,11 @@ class KernelOptions:
         if self.stochastic_rounding and self.state_dtype == torch.float32:
             raise KernelError(
                 "stochastic rounding needs a 16-bit SSM state; add --mamba-ssm-cache-dtype float16"
+            )
+        if self.drafts and not self.may_defer:
+            raise KernelError(
+                "--speculative-config needs the deferred state update; "
+                "leave out --mamba-backend and --mamba-ssu-algorithm"
             )
         if self.mamba_backend == "flashinfer" and self.ssu_algorithm == "deferred":
             raise KernelError("FlashInfer has no SSU algorithm named deferred; use --mamba-backend moray")

@@ -38,14 +38,18 @@ class Report:
     def add(self, row: Row, figures: dict[str, Any]) -> None:
         info = self._info
         result = {"model": info.model, "row": row.name, "concurrency": row.concurrency, **figures}
+        speculation = info.engine.get("speculation")  # It says if acceptance is forced.
         if self._as_json:
             setup = {"card": info.device, "tensor_parallel_size": info.tensor_parallel_size}
+            setup |= {"speculation": speculation} if speculation else {}
             print(json.dumps({**result, **setup, "commit": self._commit}), flush=True)
             return
         columns = {key: column for key, column in _COLUMNS.items() if key in result}
         if not self._columns:
             cards = f"{info.tensor_parallel_size} x {info.device}"
             print(f"{info.model} on {cards}, commit {self._commit or 'unknown'}")
+            if speculation:
+                print(f"Speculation: {speculation}")
         if self._columns != list(columns):
             self._columns = list(columns)
             _print_cells([heading for heading, _ in columns.values()])

@@ -1,14 +1,17 @@
 """argparse, with vLLM's spellings, and with errors that name every flag at fault and never show a value."""
 
 import argparse
+import json
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 from moray.cli.server_flags import problems_of_settings
 from moray_coordinator.vllm_flags import SHORT_FLAGS, flag_of, refusal_of
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(=.*)?", re.DOTALL)
+_SPECULATION_KEY = re.compile(r"(?:--speculative[-_]config|-sc)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -17,7 +20,8 @@ class CommandParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
-        arguments, rest = super().parse_known_args([*map(self._usual, words[:end]), *words[end:]], namespace)
+        usual = map(self._usual, _with_keys_joined(words[:end]))
+        arguments, rest = super().parse_known_args([*usual, *words[end:]], namespace)
         if rest:
             problems = self._refusals(rest) + problems_of_settings(arguments)
             self.exit(2, f"moray: error: {'; '.join(problems)}\n")
@@ -35,6 +39,20 @@ class CommandParser(argparse.ArgumentParser):
         flags = dict.fromkeys(match[0] for word in words if (match := re.match(r"--?[A-Za-z][\w-]*", word)))
         refusals = [refusal_of(_name_of(flag), known, flag) for flag in flags]
         return refusals or [f"there are more arguments than `{self.prog}` takes; put text in quotes"]
+
+
+def _with_keys_joined(words: list[str]) -> list[str]:
+    """Makes one flag of --speculative-config.method ngram and its like."""
+    others, keys, unread = [], {}, iter(words)
+    for word in unread:
+        if match := _SPECULATION_KEY.fullmatch(word):
+            value = next(unread, "") if match[2] is None else match[2]
+            with suppress(ValueError):
+                value = json.loads(value)
+            keys[match[1].replace("-", "_")] = value
+        else:
+            others.append(word)
+    return [*others, "--speculative-config", json.dumps(keys)] if keys else others
 
 
 def _name_of(flag: str) -> str:

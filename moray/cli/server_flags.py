@@ -28,7 +28,7 @@ _GROUPS = {
     "network": "^host|port$|^grpc|^published|^root_path",
     "access": "_key$|^allowed_|credentials|^ssl_",
     "GPUs and replicas": "^device|parallel|^ray_|timeout",
-    "memory and batching": "^max_|_len$|^kv_|^gpu_|caching|cache_mode|^cpu_cache|^scheduling",
+    "memory and batching": "^max_|_len$|^kv_|^gpu_|caching|cache_mode|^cpu_cache|^spec|^scheduling",
     "logs and traces": "(^|_)log_|^otlp",
     "kernels": "",
 }

@@ -113,6 +113,11 @@ def _render(status: pb.ClusterStatus | MorayError) -> RenderableType:
         kernels = ", ".join(f"{operation}={kernel}" for operation, kernel in sorted(replica.kernels.items()))
         if note := replica.detail or (kernels and f"kernels: {kernels}"):
             notes.append(Text(f"replica {replica.number}: {note}"))
+        if replica.speculation:
+            so_far = (
+                f"; acceptance length {replica.acceptance_length:.2f}" if replica.acceptance_length else ""
+            )
+            notes.append(Text(f"replica {replica.number}: speculation: {replica.speculation}{so_far}"))
     return Group(Text(summary, "bold"), "", replicas, "", ranks, "", *notes)
 
 

@@ -51,7 +51,7 @@ class ClusterStatus(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., ready: _Optional[bool] = ..., stopping: _Optional[bool] = ..., wanted_replicas: _Optional[int] = ..., open_requests: _Optional[int] = ..., held_requests: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., checkpoint: _Optional[str] = ..., reload_state: _Optional[str] = ..., reload_failure: _Optional[str] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("number", "state", "detail", "restarts", "ranks", "kernels", "running_requests", "waiting_requests", "used_slots", "total_slots", "used_pages", "total_pages", "prefix_hit_rate", "checkpoint")
+    __slots__ = ("number", "state", "detail", "restarts", "ranks", "kernels", "running_requests", "waiting_requests", "used_slots", "total_slots", "used_pages", "total_pages", "prefix_hit_rate", "checkpoint", "speculation", "acceptance_length")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,8 @@ class ReplicaStatus(_message.Message):
     TOTAL_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTANCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     number: int
     state: str
     detail: str
@@ -87,7 +89,9 @@ class ReplicaStatus(_message.Message):
     total_pages: int
     prefix_hit_rate: float
     checkpoint: str
-    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., restarts: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., kernels: _Optional[_Mapping[str, str]] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., used_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., prefix_hit_rate: _Optional[float] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    speculation: str
+    acceptance_length: float
+    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., restarts: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., kernels: _Optional[_Mapping[str, str]] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., used_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., prefix_hit_rate: _Optional[float] = ..., checkpoint: _Optional[str] = ..., speculation: _Optional[str] = ..., acceptance_length: _Optional[float] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("node", "pid", "gpu", "card")

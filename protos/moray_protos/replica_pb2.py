@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoray_protos/replica.proto\x12\x10moray.replica.v1\"\r\n\x0bInfoRequest\"\x8c\x03\n\x0bReplicaInfo\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x04 \x01(\x04\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05\x63\x61rds\x18\x07 \x03(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x16\n\x0ekv_cache_dtype\x18\t \x01(\t\x12\x1d\n\x15mamba_ssm_cache_dtype\x18\n \x01(\t\x12;\n\x07kernels\x18\x0b \x03(\x0b\x32*.moray.replica.v1.ReplicaInfo.KernelsEntry\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x1b\n\x13prefix_cache_tokens\x18( \x01(\x04\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\tTokenizer\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\"\x11\n\x0fTokenizerLoaded\"\x82\x01\n\x08\x43ommands\x12\x31\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1c.moray.replica.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12\x10\n\x08grammars\x18\x03 \x03(\t\x12\x1a\n\x12reset_prefix_cache\x18( \x01(\x08\"\x93\x02\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x03(\x05\x12\x11\n\tgenerated\x18\x04 \x03(\x05\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12,\n\x08sampling\x18\x07 \x01(\x0b\x32\x1a.moray.replica.v1.Sampling\x12*\n\x06\x62\x61rred\x18\x08 \x03(\x0b\x32\x1a.moray.replica.v1.TokenIds\x12\x14\n\x07grammar\x18\t \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12snapshot_positions\x18* \x03(\rB\n\n\x08_grammar\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xd8\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x15\n\x08logprobs\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\rH\x06\x88\x01\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).moray.replica.v1.Sampling.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0c \x01(\rH\n\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\r \x03(\x05\x12\x17\n\ncache_salt\x18\x0e \x01(\tH\x0b\x88\x01\x01\x12\x1e\n\x11skip_prefix_cache\x18\x0f \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08priority\x18\x14 \x01(\x03H\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_cache_saltB\x14\n\x12_skip_prefix_cacheB\x0b\n\t_priority\"\xf6\x03\n\x06Update\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x31\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1f.moray.replica.v1.TokenLogprobs\x12)\n\x07\x65ndings\x18\x04 \x03(\x0b\x32\x18.moray.replica.v1.Ending\x12.\n\theartbeat\x18\x05 \x01(\x0b\x32\x1b.moray.replica.v1.Heartbeat\x12\x39\n\x0fprompt_logprobs\x18\x14 \x03(\x0b\x32 .moray.replica.v1.PromptLogprobs\x12\x43\n\x0equeued_seconds\x18\x15 \x03(\x0b\x32+.moray.replica.v1.Update.QueuedSecondsEntry\x12\x13\n\x0bstep_tokens\x18\x16 \x01(\r\x12\x41\n\rcached_tokens\x18( \x03(\x0b\x32*.moray.replica.v1.Update.CachedTokensEntry\x1a\x34\n\x12QueuedSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"Y\n\rTokenLogprobs\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x12\n\ntop_tokens\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"`\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x30\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x1f.moray.replica.v1.TokenLogprobs\"\xa7\x01\n\x06\x45nding\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x06reason\x18\x02 \x01(\x0e\x32\x1f.moray.replica.v1.Ending.Reason\x12\x0f\n\x07message\x18\x03 \x01(\t\"O\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\"\xbf\x02\n\tHeartbeat\x12\x15\n\rplanned_steps\x18\x01 \x01(\x04\x12\x16\n\x0e\x66inished_steps\x18\x02 \x03(\x04\x12\x16\n\x0esilent_seconds\x18\x03 \x03(\x02\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x12\n\nfree_slots\x18\x06 \x01(\r\x12\x13\n\x0btotal_slots\x18\x07 \x01(\r\x12\x12\n\nfree_pages\x18\x08 \x01(\x04\x12\x13\n\x0btotal_pages\x18\t \x01(\x04\x12\x13\n\x0bpreemptions\x18\n \x01(\x04\x12\x1c\n\x14prefix_cache_queries\x18( \x01(\x04\x12\x19\n\x11prefix_cache_hits\x18) \x01(\x04\x12\x11\n\tsnapshots\x18* \x01(\x04\x12\x16\n\x0ehost_snapshots\x18+ \x01(\x04\"R\n\x11TimeDecodeRequest\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\r\x12\x0f\n\x07profile\x18\x04 \x01(\x08\"_\n\x12TimeDecodeResponse\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12)\n\x05parts\x18\x03 \x03(\x0b\x32\x1a.moray.replica.v1.StepPart\"@\n\x08StepPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x15\n\rfloor_seconds\x18\x03 \x01(\x01\x32\xc2\x02\n\x07Replica\x12G\n\x07GetInfo\x12\x1d.moray.replica.v1.InfoRequest\x1a\x1d.moray.replica.v1.ReplicaInfo\x12\x44\n\x08\x45xchange\x12\x1a.moray.replica.v1.Commands\x1a\x18.moray.replica.v1.Update(\x01\x30\x01\x12O\n\rLoadTokenizer\x12\x1b.moray.replica.v1.Tokenizer\x1a!.moray.replica.v1.TokenizerLoaded\x12W\n\nTimeDecode\x12#.moray.replica.v1.TimeDecodeRequest\x1a$.moray.replica.v1.TimeDecodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoray_protos/replica.proto\x12\x10moray.replica.v1\"\r\n\x0bInfoRequest\"\xa1\x03\n\x0bReplicaInfo\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x04 \x01(\x04\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05\x63\x61rds\x18\x07 \x03(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x16\n\x0ekv_cache_dtype\x18\t \x01(\t\x12\x1d\n\x15mamba_ssm_cache_dtype\x18\n \x01(\t\x12;\n\x07kernels\x18\x0b \x03(\x0b\x32*.moray.replica.v1.ReplicaInfo.KernelsEntry\x12\x14\n\x0cweight_bytes\x18\x0c \x01(\x04\x12\x1b\n\x13prefix_cache_tokens\x18( \x01(\x04\x12\x13\n\x0bspeculation\x18\x32 \x01(\t\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\tTokenizer\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\"\x11\n\x0fTokenizerLoaded\"\x82\x01\n\x08\x43ommands\x12\x31\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1c.moray.replica.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12\x10\n\x08grammars\x18\x03 \x03(\t\x12\x1a\n\x12reset_prefix_cache\x18( \x01(\x08\"\x93\x02\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x03(\x05\x12\x11\n\tgenerated\x18\x04 \x03(\x05\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12,\n\x08sampling\x18\x07 \x01(\x0b\x32\x1a.moray.replica.v1.Sampling\x12*\n\x06\x62\x61rred\x18\x08 \x03(\x0b\x32\x1a.moray.replica.v1.TokenIds\x12\x14\n\x07grammar\x18\t \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12snapshot_positions\x18* \x03(\rB\n\n\x08_grammar\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xd8\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x15\n\x08logprobs\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\rH\x06\x88\x01\x01\x12=\n\nlogit_bias\x18\x08 \x03(\x0b\x32).moray.replica.v1.Sampling.LogitBiasEntry\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0c \x01(\rH\n\x88\x01\x01\x12\x19\n\x11\x61llowed_token_ids\x18\r \x03(\x05\x12\x17\n\ncache_salt\x18\x0e \x01(\tH\x0b\x88\x01\x01\x12\x1e\n\x11skip_prefix_cache\x18\x0f \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08priority\x18\x14 \x01(\x03H\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_cache_saltB\x14\n\x12_skip_prefix_cacheB\x0b\n\t_priority\"\xf6\x03\n\x06Update\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x31\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1f.moray.replica.v1.TokenLogprobs\x12)\n\x07\x65ndings\x18\x04 \x03(\x0b\x32\x18.moray.replica.v1.Ending\x12.\n\theartbeat\x18\x05 \x01(\x0b\x32\x1b.moray.replica.v1.Heartbeat\x12\x39\n\x0fprompt_logprobs\x18\x14 \x03(\x0b\x32 .moray.replica.v1.PromptLogprobs\x12\x43\n\x0equeued_seconds\x18\x15 \x03(\x0b\x32+.moray.replica.v1.Update.QueuedSecondsEntry\x12\x13\n\x0bstep_tokens\x18\x16 \x01(\r\x12\x41\n\rcached_tokens\x18( \x03(\x0b\x32*.moray.replica.v1.Update.CachedTokensEntry\x1a\x34\n\x12QueuedSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x1a\x33\n\x11\x43\x61\x63hedTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"Y\n\rTokenLogprobs\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x12\n\ntop_tokens\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"`\n\x0ePromptLogprobs\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x30\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x1f.moray.replica.v1.TokenLogprobs\"\xa7\x01\n\x06\x45nding\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x06reason\x18\x02 \x01(\x0e\x32\x1f.moray.replica.v1.Ending.Reason\x12\x0f\n\x07message\x18\x03 \x01(\t\"O\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\"\x86\x03\n\tHeartbeat\x12\x15\n\rplanned_steps\x18\x01 \x01(\x04\x12\x16\n\x0e\x66inished_steps\x18\x02 \x03(\x04\x12\x16\n\x0esilent_seconds\x18\x03 \x03(\x02\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x12\n\nfree_slots\x18\x06 \x01(\r\x12\x13\n\x0btotal_slots\x18\x07 \x01(\r\x12\x12\n\nfree_pages\x18\x08 \x01(\x04\x12\x13\n\x0btotal_pages\x18\t \x01(\x04\x12\x13\n\x0bpreemptions\x18\n \x01(\x04\x12\x1c\n\x14prefix_cache_queries\x18( \x01(\x04\x12\x19\n\x11prefix_cache_hits\x18) \x01(\x04\x12\x11\n\tsnapshots\x18* \x01(\x04\x12\x16\n\x0ehost_snapshots\x18+ \x01(\x04\x12\x14\n\x0c\x64rafted_rows\x18\x32 \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x33 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_drafts\x18\x34 \x03(\x04\"R\n\x11TimeDecodeRequest\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\r\x12\x0f\n\x07profile\x18\x04 \x01(\x08\"_\n\x12TimeDecodeResponse\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12)\n\x05parts\x18\x03 \x03(\x0b\x32\x1a.moray.replica.v1.StepPart\"@\n\x08StepPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x15\n\rfloor_seconds\x18\x03 \x01(\x01\x32\xc2\x02\n\x07Replica\x12G\n\x07GetInfo\x12\x1d.moray.replica.v1.InfoRequest\x1a\x1d.moray.replica.v1.ReplicaInfo\x12\x44\n\x08\x45xchange\x12\x1a.moray.replica.v1.Commands\x1a\x18.moray.replica.v1.Update(\x01\x30\x01\x12O\n\rLoadTokenizer\x12\x1b.moray.replica.v1.Tokenizer\x1a!.moray.replica.v1.TokenizerLoaded\x12W\n\nTimeDecode\x12#.moray.replica.v1.TimeDecodeRequest\x1a$.moray.replica.v1.TimeDecodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,45 +33,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFOREQUEST']._serialized_start=48
   _globals['_INFOREQUEST']._serialized_end=61
   _globals['_REPLICAINFO']._serialized_start=64
-  _globals['_REPLICAINFO']._serialized_end=460
-  _globals['_REPLICAINFO_KERNELSENTRY']._serialized_start=414
-  _globals['_REPLICAINFO_KERNELSENTRY']._serialized_end=460
-  _globals['_TOKENIZER']._serialized_start=462
-  _globals['_TOKENIZER']._serialized_end=516
-  _globals['_TOKENIZERLOADED']._serialized_start=518
-  _globals['_TOKENIZERLOADED']._serialized_end=535
-  _globals['_COMMANDS']._serialized_start=538
-  _globals['_COMMANDS']._serialized_end=668
-  _globals['_SUBMISSION']._serialized_start=671
-  _globals['_SUBMISSION']._serialized_end=946
-  _globals['_TOKENIDS']._serialized_start=948
-  _globals['_TOKENIDS']._serialized_end=971
-  _globals['_SAMPLING']._serialized_start=974
-  _globals['_SAMPLING']._serialized_end=1702
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1435
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1483
-  _globals['_UPDATE']._serialized_start=1705
-  _globals['_UPDATE']._serialized_end=2207
-  _globals['_UPDATE_QUEUEDSECONDSENTRY']._serialized_start=2102
-  _globals['_UPDATE_QUEUEDSECONDSENTRY']._serialized_end=2154
-  _globals['_UPDATE_CACHEDTOKENSENTRY']._serialized_start=2156
-  _globals['_UPDATE_CACHEDTOKENSENTRY']._serialized_end=2207
-  _globals['_TOKENLOGPROBS']._serialized_start=2209
-  _globals['_TOKENLOGPROBS']._serialized_end=2298
-  _globals['_PROMPTLOGPROBS']._serialized_start=2300
-  _globals['_PROMPTLOGPROBS']._serialized_end=2396
-  _globals['_ENDING']._serialized_start=2399
-  _globals['_ENDING']._serialized_end=2566
-  _globals['_ENDING_REASON']._serialized_start=2487
-  _globals['_ENDING_REASON']._serialized_end=2566
-  _globals['_HEARTBEAT']._serialized_start=2569
-  _globals['_HEARTBEAT']._serialized_end=2888
-  _globals['_TIMEDECODEREQUEST']._serialized_start=2890
-  _globals['_TIMEDECODEREQUEST']._serialized_end=2972
-  _globals['_TIMEDECODERESPONSE']._serialized_start=2974
-  _globals['_TIMEDECODERESPONSE']._serialized_end=3069
-  _globals['_STEPPART']._serialized_start=3071
-  _globals['_STEPPART']._serialized_end=3135
-  _globals['_REPLICA']._serialized_start=3138
-  _globals['_REPLICA']._serialized_end=3460
+  _globals['_REPLICAINFO']._serialized_end=481
+  _globals['_REPLICAINFO_KERNELSENTRY']._serialized_start=435
+  _globals['_REPLICAINFO_KERNELSENTRY']._serialized_end=481
+  _globals['_TOKENIZER']._serialized_start=483
+  _globals['_TOKENIZER']._serialized_end=537
+  _globals['_TOKENIZERLOADED']._serialized_start=539
+  _globals['_TOKENIZERLOADED']._serialized_end=556
+  _globals['_COMMANDS']._serialized_start=559
+  _globals['_COMMANDS']._serialized_end=689
+  _globals['_SUBMISSION']._serialized_start=692
+  _globals['_SUBMISSION']._serialized_end=967
+  _globals['_TOKENIDS']._serialized_start=969
+  _globals['_TOKENIDS']._serialized_end=992
+  _globals['_SAMPLING']._serialized_start=995
+  _globals['_SAMPLING']._serialized_end=1723
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1456
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1504
+  _globals['_UPDATE']._serialized_start=1726
+  _globals['_UPDATE']._serialized_end=2228
+  _globals['_UPDATE_QUEUEDSECONDSENTRY']._serialized_start=2123
+  _globals['_UPDATE_QUEUEDSECONDSENTRY']._serialized_end=2175
+  _globals['_UPDATE_CACHEDTOKENSENTRY']._serialized_start=2177
+  _globals['_UPDATE_CACHEDTOKENSENTRY']._serialized_end=2228
+  _globals['_TOKENLOGPROBS']._serialized_start=2230
+  _globals['_TOKENLOGPROBS']._serialized_end=2319
+  _globals['_PROMPTLOGPROBS']._serialized_start=2321
+  _globals['_PROMPTLOGPROBS']._serialized_end=2417
+  _globals['_ENDING']._serialized_start=2420
+  _globals['_ENDING']._serialized_end=2587
+  _globals['_ENDING_REASON']._serialized_start=2508
+  _globals['_ENDING_REASON']._serialized_end=2587
+  _globals['_HEARTBEAT']._serialized_start=2590
+  _globals['_HEARTBEAT']._serialized_end=2980
+  _globals['_TIMEDECODEREQUEST']._serialized_start=2982
+  _globals['_TIMEDECODEREQUEST']._serialized_end=3064
+  _globals['_TIMEDECODERESPONSE']._serialized_start=3066
+  _globals['_TIMEDECODERESPONSE']._serialized_end=3161
+  _globals['_STEPPART']._serialized_start=3163
+  _globals['_STEPPART']._serialized_end=3227
+  _globals['_REPLICA']._serialized_start=3230
+  _globals['_REPLICA']._serialized_end=3552
 # @@protoc_insertion_point(module_scope)

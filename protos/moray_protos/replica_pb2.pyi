@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ReplicaInfo(_message.Message):
-    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "vocab_size", "device", "cards", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kernels", "weight_bytes", "prefix_cache_tokens")
+    __slots__ = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "vocab_size", "device", "cards", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kernels", "weight_bytes", "prefix_cache_tokens", "speculation")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,7 @@ class ReplicaInfo(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPECULATION_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -46,7 +47,8 @@ class ReplicaInfo(_message.Message):
     kernels: _containers.ScalarMap[str, str]
     weight_bytes: int
     prefix_cache_tokens: int
-    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., device: _Optional[str] = ..., cards: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., mamba_ssm_cache_dtype: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., prefix_cache_tokens: _Optional[int] = ...) -> None: ...
+    speculation: str
+    def __init__(self, max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., device: _Optional[str] = ..., cards: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., mamba_ssm_cache_dtype: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., weight_bytes: _Optional[int] = ..., prefix_cache_tokens: _Optional[int] = ..., speculation: _Optional[str] = ...) -> None: ...
 
 class Tokenizer(_message.Message):
     __slots__ = ("definition", "eos_token_ids")
@@ -226,7 +228,7 @@ class Ending(_message.Message):
     def __init__(self, id: _Optional[int] = ..., reason: _Optional[_Union[Ending.Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("planned_steps", "finished_steps", "silent_seconds", "running", "waiting", "free_slots", "total_slots", "free_pages", "total_pages", "preemptions", "prefix_cache_queries", "prefix_cache_hits", "snapshots", "host_snapshots")
+    __slots__ = ("planned_steps", "finished_steps", "silent_seconds", "running", "waiting", "free_slots", "total_slots", "free_pages", "total_pages", "preemptions", "prefix_cache_queries", "prefix_cache_hits", "snapshots", "host_snapshots", "drafted_rows", "drafted_tokens", "accepted_drafts")
     PLANNED_STEPS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_STEPS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +243,9 @@ class Heartbeat(_message.Message):
     PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     HOST_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     planned_steps: int
     finished_steps: _containers.RepeatedScalarFieldContainer[int]
     silent_seconds: _containers.RepeatedScalarFieldContainer[float]
@@ -255,7 +260,10 @@ class Heartbeat(_message.Message):
     prefix_cache_hits: int
     snapshots: int
     host_snapshots: int
-    def __init__(self, planned_steps: _Optional[int] = ..., finished_steps: _Optional[_Iterable[int]] = ..., silent_seconds: _Optional[_Iterable[float]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., free_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., snapshots: _Optional[int] = ..., host_snapshots: _Optional[int] = ...) -> None: ...
+    drafted_rows: int
+    drafted_tokens: int
+    accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, planned_steps: _Optional[int] = ..., finished_steps: _Optional[_Iterable[int]] = ..., silent_seconds: _Optional[_Iterable[float]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., free_slots: _Optional[int] = ..., total_slots: _Optional[int] = ..., free_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., preemptions: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., snapshots: _Optional[int] = ..., host_snapshots: _Optional[int] = ..., drafted_rows: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TimeDecodeRequest(_message.Message):
     __slots__ = ("rows", "context", "steps", "profile")

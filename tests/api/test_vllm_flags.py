@@ -98,7 +98,7 @@ def test_choices_of_vllms_kernels_and_loaders_get_a_line_each():
 
 
 def test_all_that_is_not_supported_is_named_at_once_with_what_to_do(tmp_path, capsys):
-    (path := tmp_path / "vllm.yaml").write_text("speculative-config: '{}'")
+    (path := tmp_path / "vllm.yaml").write_text("spec-method: mtp")
     line = f"--enable-lora --hf-token hunter2 --enable-sleep-mode -pp 2 --quantization hqq --config {path}"
     with pytest.raises(SystemExit):
         settings_for("serve", "m", *line.split())
@@ -179,3 +179,31 @@ def test_flags_that_shape_the_served_model(tmp_path):
     ):
         with pytest.raises(StartupError):
             load(*flags)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}'],
+        ["--speculative_config.method", "ngram_gpu", "-sc.num_speculative_tokens=4"],
+    ],
+)
+def test_speculation_in_each_spelling(words):
+    speculation = settings_for("serve", "m", *words).for_engine().speculative_config
+    assert speculation.summary() == "ngram, up to 4 drafts"
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('{"method": "ngram"}', "num_speculative_tokens is missing"),
+        ('{"method": "dflash", "num_speculative_tokens": 3}', "method is 'dflash', which is not supported"),
+        ('{"method": "ngram", "num_speculative_tokens": 99}', "num_speculative_tokens is 99"),
+        ('{"method": "ngram", "num_speculative_tokens": 3, "depth": 1}', "depth is not supported"),
+        ('{"method": "ngram", "num_speculative_tokens": 3, "synthetic_acceptance_length": 2}', "go together"),
+        ("ngram", "Expecting value"),
+    ],
+)
+def test_a_speculative_config_that_cannot_work_says_why(config, cause):
+    with pytest.raises(StartupError, match=f"--speculative-config.*{cause}"):
+        settings_for("serve", "m", "--speculative-config", config)

@@ -156,3 +156,13 @@ def test_memory_sizes():
     for text in "", "0", "-1GiB", "24 lots", "nan":
         with pytest.raises(argparse.ArgumentTypeError):
             plan._memory_size(text)
+
+
+def test_drafts_are_refused_on_a_card_and_kept_in_the_command_for_a_cpu(tmp_path):
+    folder, config = (
+        write_checkpoint(tmp_path, "falcon-h1"),
+        '{"method": "ngram", "num_speculative_tokens": 2}',
+    )
+    on_card = report_of(folder, 24 * GIB, speculative_config=config)
+    assert on_card["command"] is None and "leave out --speculative-config" in on_card["plans"][0]["refusal"]
+    assert config in shlex.split(report_of(folder, None, speculative_config=config, device="cpu")["command"])

@@ -80,7 +80,8 @@ class ReferenceOperations(Operations):
         out: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        return _into(out, attention.attend(q, k, v, layer, cache, batch, gate))
+        ring = layer.shape.ring_places(self.options)
+        return _into(out, attention.attend(q, k, v, layer, cache, batch, gate, ring))
 
     def convolve(self, xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tensor:
         return recurrence.convolve(xbc, layer, cache, batch)

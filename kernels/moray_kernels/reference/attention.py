@@ -32,19 +32,21 @@ def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def _extend(store: Tensor, new: Tensor, row: PrefillRow, window: int | None, page_table: Tensor) -> Tensor:
+def _extend(
+    store: Tensor, new: Tensor, row: PrefillRow, window: int | None, ring: int | None, page_table: Tensor
+) -> Tensor:
     """Keep `new` in the cache. Returns the earlier tokens that the row can see, followed by `new`."""
     first = max(0, row.position - window + 1) if window else 0
     positions = torch.arange(first, row.position + row.length, device=new.device)
-    if window:
-        store, places = store[row.slot], positions % window
+    if ring:
+        store, places = store[row.slot], positions % ring
         pages = places // PAGE_TOKENS
     else:
         places, pages = positions, page_table[row.slot, positions // PAGE_TOKENS].long()
     offsets, earlier = places % PAGE_TOKENS, row.position - first
     new = _narrow(new, store.dtype)
     seen = torch.cat((store[pages[:earlier], :, offsets[:earlier]].float(), new.float()))
-    kept = min(row.length, window or row.length)
+    kept = min(row.length, ring or row.length)
     store[pages[-kept:], :, offsets[-kept:]] = new[-kept:]
     return seen
 
@@ -65,7 +67,14 @@ def _attend_to_last(q: Tensor, keys: Tensor, values: Tensor, layer: Attention) -
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, layer: Attention, cache: Cache, batch: Batch, gate: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer: Attention,
+    cache: Cache,
+    batch: Batch,
+    gate: Tensor | None,
+    ring: int | None,
 ) -> Tensor:
     out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
     q, k, v = (x.unflatten(1, (-1, layer.shape.head_size)) for x in (q, k, v))
@@ -78,7 +87,7 @@ def attend(
     for row in rows:
         end = row.first_token + row.length
         keys, values = (
-            _extend(cache[name], new[row.first_token : end], row, layer.shape.window, batch.page_table)
+            _extend(cache[name], new[row.first_token : end], row, layer.shape.window, ring, batch.page_table)
             for name, new in (("keys", k), ("values", v))
         )
         for start in range(row.first_token, end, _QUERIES_AT_ONCE):

@@ -10,21 +10,22 @@ from torch.nn.functional import softplus
 from moray_kernels.batch import Batch
 from moray_kernels.caches import Cache
 from moray_kernels.parameters import DeltaNet
-from moray_kernels.reference.recurrence import load_state, split_heads, store_state
+from moray_kernels.reference.recurrence import by_group, split_heads
+from moray_kernels.reference.state_log import StateKeeper
 
 _CHUNK_TOKENS = 64
 _EPSILON = 1e-6
 
 
-def update(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """The new state and the output, for one token. `g`, the decay's log, and `beta` are `[heads, 1, 1]`."""
+def update(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+    """One token's new state, output and delta. `g`, the decay's log, and `beta` are `[heads, 1, 1]`."""
     state = g.exp() * state
     delta = beta * (v - k @ state.mT)
     state = state + delta.mT @ k
-    return state, q @ state.mT
+    return state, q @ state.mT, delta
 
 
-def scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
     """`update` for each token in turn. A delta depends on the earlier ones, so one solve finds them all."""
     total = g.cumsum(1)
     # Summing only the terms between two tokens loses less than subtracting their totals would.
@@ -33,26 +34,34 @@ def scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
     misses = beta * (v - total.exp() * (k @ state.mT))
     deltas = torch.linalg.solve_triangular(overlaps, misses, upper=False, unitriangular=True)
     out = total.exp() * (q @ state.mT) + ((q @ k.mT) * between) @ deltas
-    return total[:, -1:].exp() * state + deltas.mT @ (between[:, -1:].mT * k), out
+    return total[:, -1:].exp() * state + deltas.mT @ (between[:, -1:].mT * k), out, deltas
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPSILON)
+
+
+def _addend(delta: Tensor, k: Tensor, step: Tensor) -> Tensor:
+    return delta[..., None] * _unit(k)[:, None]
 
 
 def delta_rule(
     vkq: Tensor, ab: Tensor, layer: DeltaNet, cache: Cache, batch: Batch, rounding_rounds: int
 ) -> Tensor:
     v, k, q = split_heads(vkq, layer.shape)
-    k, q = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPSILON) for x in (k, q))
-    q = q * layer.shape.state_size**-0.5
+    q = _unit(q) * layer.shape.state_size**-0.5
     a, b = ab.float().chunk(2, dim=1)
-    g, beta = layer.decay_rate * softplus(a + layer.dt_bias), b.sigmoid()
-    inputs = [x.transpose(0, 1) for x in (q, k, v, g[..., None], beta[..., None])]
-    y = torch.zeros_like(v)
-    decoding = set(batch.decoding_rows())
+    steps = softplus(a + layer.dt_bias)
+    g, beta = layer.decay_rate * steps, b.sigmoid()
+    inputs = [x.transpose(0, 1) for x in (q, _unit(k), v, g[..., None], beta[..., None])]
+    y, deltas = torch.zeros_like(v), torch.zeros_like(v)
+    decoding, keeper = set(batch.decoding_rows()), StateKeeper(layer, cache, rounding_rounds, _addend)
     for row in batch.all_rows():
-        state, end = load_state(cache, row), row.first_token + row.length
+        state, end = keeper.before(row, row in decoding), row.first_token + row.length
         advance, tokens = (update, 1) if row in decoding else (scan, _CHUNK_TOKENS)
         for start in range(row.first_token, end, tokens):
             chunk = slice(start, min(start + tokens, end))
-            state, out = advance(state, *(x[:, chunk] for x in inputs))
-            y[chunk] = out.transpose(0, 1)
-        store_state(state, layer, cache, row, rounding_rounds if row in decoding else 0)
+            state, out, delta = advance(state, *(x[:, chunk] for x in inputs))
+            y[chunk], deltas[chunk] = out.transpose(0, 1), delta.transpose(0, 1)
+        keeper.after(row, row in decoding, state, deltas, by_group(k, layer.shape), steps)
     return y.flatten(1).to(vkq.dtype)

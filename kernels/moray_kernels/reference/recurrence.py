@@ -18,12 +18,19 @@ def convolve(xbc: Tensor, layer: Recurrence, cache: Cache, batch: Batch) -> Tens
     out = torch.zeros(xbc.shape, dtype=xbc.dtype, device=xbc.device)
     for row in batch.all_rows():
         tokens = slice(row.first_token, row.first_token + row.length)
-        history = cache["conv"][row.slot]
+        kept = cache["conv"][row.slot]
+        history = kept[_conv_places(kept, row.position, CONV_HISTORY)]
         inputs = torch.cat((history if row.has_state else torch.zeros_like(history), xbc[tokens]))
         windows = inputs.float().unfold(0, CONV_HISTORY + 1, 1)
         out[tokens] = silu((windows * layer.conv_weight).sum(-1) + layer.conv_bias)
-        history.copy_(inputs[-CONV_HISTORY:])
+        newest = inputs[-len(kept) :]
+        kept[_conv_places(kept, row.position + row.length, len(newest))] = newest
     return out
+
+
+def _conv_places(kept: Tensor, end: int, count: int) -> slice | list[int]:
+    """Of the `count` inputs before position `end`."""
+    return slice(None) if len(kept) == CONV_HISTORY else [at % len(kept) for at in range(end - count, end)]
 
 
 def split_heads(xbc: Tensor, shape: RecurrentShape) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,9 +43,9 @@ def split_heads(xbc: Tensor, shape: RecurrentShape) -> tuple[Tensor, Tensor, Ten
     return x.unflatten(1, (shape.heads, -1)), b, c
 
 
-def load_state(cache: Cache, row: PrefillRow) -> Tensor:
-    stored = cache["state"][row.slot]
-    return stored.float() if row.has_state else torch.zeros_like(stored, dtype=torch.float32)
+def by_group(b: Tensor, shape: RecurrentShape) -> Tensor:
+    """The B of `split_heads`, once for each group."""
+    return b[:, :: shape.heads // shape.groups]
 
 
 def store_state(state: Tensor, layer: Recurrence, cache: Cache, row: PrefillRow, rounds: int) -> None:

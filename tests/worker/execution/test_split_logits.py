@@ -25,9 +25,11 @@ WHOLE = [
 ]
 
 
-def on_engine(folder, size, work):
+def on_engine(folder, size, work, **flags):
     """`work(engine)` on rank 0, and how many rows' logits were gathered."""
-    settings = EngineSettings(model=str(folder), device="cpu", max_model_len=64, max_num_batched_tokens=60)
+    settings = EngineSettings(
+        model=str(folder), device="cpu", max_model_len=64, max_num_batched_tokens=60, **flags
+    )
     plans = [SimpleQueue() for _ in range(size - 1)]
 
     def publish(plan):

@@ -63,14 +63,14 @@ class PromptLogprobs(NamedTuple):
 class Samples:
     """What the device drew in one step, in the order of the plan's sampling rows."""
 
-    tokens: list[int]  # Negative where the logits were not finite.
+    tokens: list[int]  # -1 where the logits were not finite, and REJECTED past a draft that was wrong.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # By position in `tokens`.
     prompt_logprobs: Sequence[Logprobs] = ()  # In the order of the plan's scored tokens.
 
 
 @dataclass
 class Output:
-    """What one step did for the requests. `tokens[i]` belongs to request `ids[i]`."""
+    """What one step did for the requests. `tokens[i]` belongs to request `ids[i]`, which may have several."""
 
     ids: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from moray_worker.contract.speculation import SPECULATION, Speculation
+
 MAX_TOP_LOGPROBS = 20
 PAGE_TOKENS = 16
 
@@ -141,6 +143,8 @@ class EngineSettings(BaseModel):
         le=4096,
         description="GiB of pinned host memory, for each replica, that keep prefixes evicted from the GPU.",
     )
+
+    speculative_config: Speculation | None = Field(default=None, description=SPECULATION)
 
     routing: Literal["model", "uniform"] = Field(
         default="model",

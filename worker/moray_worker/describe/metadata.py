@@ -114,7 +114,13 @@ def open_checkpoint(
 
 def open_model(settings: EngineSettings, *, weights: bool = True) -> Checkpoint:
     """The checkpoint as the settings make it."""
-    weights = weights and settings.load_format != "dummy"
+    dummy, speculation = settings.load_format == "dummy", settings.speculative_config
+    if dummy and speculation and speculation.synthetic_acceptance_length is None:
+        raise StartupError(
+            "random weights say nothing of how many drafts a model accepts; add to --speculative-config "
+            '"rejection_sample_method": "synthetic" and a "synthetic_acceptance_length"'
+        )
+    weights = weights and not dummy
     checkpoint = open_checkpoint(
         settings.model, weights=weights, hub=settings.hub, overrides=settings.hf_overrides
     )

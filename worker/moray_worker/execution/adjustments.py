@@ -1,11 +1,13 @@
 """Biases, penalties, barred tokens and grammars: what changes a row's logits before the draw.
 
 The host keeps each request's state, which follows from its prompt and its tokens so far. It works while
-the device runs the model, and uploads only the entries and masks of the rows concerned.
+the device runs the model, and uploads only the entries and masks of the rows concerned. In a row with
+drafts, each draw is adjusted as if the drafts before it had been accepted.
 """
 
+import copy
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray_worker.execution.grammars.matcher import Matcher, wait_for_masks
+from moray_worker.scheduling.plan import Plan
 from moray_worker.scheduling.scheduler import Step
 from moray_worker.scheduling.sequence import SequenceState
 
@@ -26,7 +29,8 @@ _PATIENCE_SECONDS_PER_MASK = 0.00025
 
 
 class LogitAdjuster:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, drafts_of: Callable[[Plan], list[list[int]]]) -> None:
+        self._drafts_of = drafts_of
         self._device = device
         allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._unpacked_bytes = self._upload([np.where(allowed, 0, -np.inf).astype(np.float32)], torch.float32)
@@ -35,10 +39,16 @@ class LogitAdjuster:
         rows = [
             (row, each) for row, each in enumerate(step.sampling) if each.request.adjusts and not each.ended
         ]
+        width, drafts = step.plan.capacity.width, {}
+        if step.offer and width > 1 and rows:
+            drafted = self._drafts_of(step.plan)
+            drafts = {row: drafted[row][: step.offer.limits[row]] for row, _ in rows}
         matchers: list[Matcher] = []
-        for _, sequence in rows:
+        for row, sequence in rows:
             if matcher := sequence.request.matcher:
                 matcher.catch_up(sequence.tokens, len(sequence.request.prompt))
+                if drafts:
+                    matcher.look_ahead(drafts[row])
                 matchers.append(matcher)
         wait_for_masks(matchers, _PATIENCE_SECONDS + _PATIENCE_SECONDS_PER_MASK * len(matchers))
         entries, masks, masked_rows = [], [], []
@@ -46,14 +56,18 @@ class LogitAdjuster:
             state: _State = sequence.adjusting or _State(sequence, logits.shape[1])
             sequence.adjusting = state
             state.catch_up(sequence.tokens)
-            if len(own := state.entries()):
-                own[:, _ROW] = row
-                entries.append(own)
-            if (mask := state.mask()) is not None:
-                masks.append(mask[None])
-                masked_rows.append(row)
-                if not mask.any():
-                    sequence.grammar_error = "its options and grammar allow no token"
+            draws = [(state.entries(), state.mask())]
+            if drafts:
+                draws += state.after_drafts(sequence.tokens, drafts[row])
+            for at, (own, mask) in enumerate(draws, start=row * width):
+                if len(own):
+                    own[:, _ROW] = at
+                    entries.append(own)
+                if mask is not None:
+                    masks.append(mask[None])
+                    masked_rows.append(at)
+            if (mask := draws[0][1]) is not None and not mask.any():
+                sequence.grammar_error = "its options and grammar allow no token"
         if entries:
             self._apply_entries(self._upload(entries, torch.float32), logits)
         if masks:
@@ -133,13 +147,30 @@ class _State:
     def entries(self) -> NDArray[np.float32]:
         return self._table[: len(self._places)]
 
-    def mask(self) -> NDArray[np.uint8] | None:
-        """A bit for each token that may come next."""
+    def after_drafts(
+        self, tokens: list[int], drafts: list[int]
+    ) -> list[tuple[NDArray[np.float32], NDArray[np.uint8] | None]]:
+        """The entries and the mask after each draft. This state, and `tokens`, end as they were."""
+        ahead, draws = copy.copy(self), []
+        ahead._table, ahead._places, ahead._counts = (
+            self._table.copy(),
+            dict(self._places),
+            self._counts.copy(),
+        )
+        for count, token in enumerate(drafts, start=1):
+            tokens.append(token)
+            ahead.catch_up(tokens)
+            draws.append((ahead.entries().copy(), ahead.mask(count)))
+        del tokens[self._known :]
+        return draws
+
+    def mask(self, drafts: int = 0) -> NDArray[np.uint8] | None:
+        """A bit for each token that may come next. A draft after which none may is not kept."""
         mask = self._allowed
         if matcher := self._matcher:
-            if not matcher.is_answered:
+            if not matcher.is_answered and not drafts:
                 matcher.miss_step()
-            bits = matcher.mask if matcher.mask and not matcher.problem else bytes(self._mask_bytes)
+            bits = matcher.mask_after(drafts) or bytes(self._mask_bytes)
             by_grammar = np.frombuffer(bits, np.uint8, self._mask_bytes)
             mask = by_grammar if mask is None else mask & by_grammar
         if mask is None:

@@ -18,9 +18,12 @@ class Engine:
         self.runner = runner
         self.scheduler = Scheduler(runner.limits, runner.model.vocab_size)
         self.finished_steps = 0
-        self._adjust = LogitAdjuster(runner.operations.device)
+        self._adjust = LogitAdjuster(runner.operations.device, runner.drafts)
         self._publish = publish
         self._in_flight: tuple[Step, Staging] | None = None
+        self._busy_since: float | None = (
+            None  # When the device turned to the step in flight, if it was waiting.
+        )
 
     @property
     def busy(self) -> bool:
@@ -30,7 +33,8 @@ class Engine:
         """Launches the next step, and returns what the one before it produced."""
         step = self.scheduler.plan()
         if step is None:
-            return self._finish_step()
+            output, self._busy_since = self._finish_step(), None
+            return output
         self._publish(step.plan)
         logits = self.runner.forward(step.plan)
         output = self._finish_step()
@@ -45,4 +49,8 @@ class Engine:
         (step, staging), self._in_flight = self._in_flight, None
         samples = staging.samples(step.plan)
         self.finished_steps += 1
+        if speculator := self.scheduler.speculator:
+            began, self._busy_since = self._busy_since, staging.finished_at()
+            if step.offer and began is not None:
+                speculator.note_time(step.offer, self._busy_since - began)
         return self.scheduler.record(step, samples)

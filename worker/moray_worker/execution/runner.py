@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moray_kernels import Operations
 from moray_worker.execution.cache_moves import CacheMoves
+from moray_worker.execution.drafting.rows import WideRows
 from moray_worker.execution.model_pass import ModelPass
 from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.execution.sampler import Sampler, logprobs_of
@@ -27,7 +28,7 @@ class Runner:
         self.group = group
         self.limits = limits
         self.caches = caches
-        device, rows = operations.device, limits.step_rows
+        device, rows = operations.device, limits.step_draws
         self._words = torch.zeros(max_plan_words(limits), dtype=torch.int32, device=device)
         self.model_pass = ModelPass(model, limits, caches, self._words)
         vocabulary = model.vocabulary
@@ -38,7 +39,9 @@ class Runner:
             whole = self._own_logits.new_empty((rows, vocabulary.padded_size))
             self._split = SplitLogits(vocabulary, group, self._sampler, whole)
         self._logprobs: Tensor | None = None  # From `forward` to `sample`, for the rows that want them.
+        self._wide: WideRows | None = None  # From `forward` to `sample`, in a step with drafts.
         self._moves = CacheMoves(model, limits, caches)
+        self._forces_acceptance = bool(limits.speculation and limits.speculation.synthetic_acceptance_length)
         self._staging, self._other_staging = Staging(limits, device), Staging(limits, device)
 
     def forward(self, plan: Plan) -> Tensor | None:
@@ -49,6 +52,11 @@ class Runner:
         self._staging, self._other_staging = self._other_staging, self._staging
         self._staging.upload(plan, self._words)
         self._apply_changes(plan)
+        if plan.capacity.width > 1:
+            self._wide = WideRows(plan, self._words)
+            self._wide.tokens[:, 1:] = self._wide.guessed_drafts(self.model_pass.lengths)
+            if plan.lengths.whole_rows and self.group.rank == 0:
+                self._staging.download_drafts(self._wide.tokens)
         hidden = self._hidden_of_samples(plan)
         if not len(hidden):
             return None
@@ -65,21 +73,33 @@ class Runner:
         """Launches the draw, and gives its tokens to every rank's next step and to rank 0's host."""
         staging, words, spans = self._staging, self._words, plan.spans
         if logits is not None:
-            slots = words[spans.sample_slots]
-            positions = self.model_pass.lengths.index_select(0, slots)
+            slots, lengths, last_tokens = (
+                words[spans.sample_slots],
+                self.model_pass.lengths,
+                self.model_pass.last_tokens,
+            )
+            wide, self._wide = self._wide, None
+            positions = wide.draw_positions(lengths) if wide else lengths.index_select(0, slots)
             if self._split:
                 own = self._own_logits[: len(logits)]
                 tokens = self._split.draw(own, logits, words[spans.whole_rows], slots, positions)
             else:
                 tokens = self._sampler.draw(logits, slots, positions)
+            if wide:
+                tokens = wide.commit(tokens, last_tokens, lengths, self._forces_acceptance)
             if self.group.rank == 0:
                 staging.download_tokens(tokens)
                 if self._logprobs is not None:
                     logprobs, self._logprobs, rows = self._logprobs, None, words[spans.logprob_rows]
                     staging.download_logprobs(*logprobs_of(logprobs, tokens, rows, plan.top_logprobs))
-            self.operations.put(self.model_pass.last_tokens, slots, tokens)
+            if not wide:
+                self.operations.put(last_tokens, slots, tokens)
         staging.mark_launched()
         return staging
+
+    def drafts(self, plan: Plan) -> list[list[int]]:
+        """Between the two launches, if any row is adjusted. The model runs while this waits."""
+        return self._staging.drafts(plan)
 
     def run_alone(self, plan: Plan) -> None:
         self.sample(plan, self.forward(plan)).wait()

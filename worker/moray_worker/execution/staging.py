@@ -1,5 +1,7 @@
 """Host memory for a step in flight: its plan on the way up, and its samples on the way back."""
 
+import time
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from moray_worker.scheduling.pools import Limits
 
 
 class Staging:
-    """Pinned on a GPU, so that no copy waits for the device. Only `wait` and `samples` do."""
+    """Pinned on a GPU, so that no copy waits for the device. Only `wait`, `drafts` and `samples` do."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
@@ -21,18 +23,31 @@ class Staging:
 
         self._words = host(max_plan_words(limits), torch.int32)
         self._words_array = self._words.numpy()
-        self._tokens = host(limits.step_rows, torch.int32)
-        self._logprobs = host(limits.step_rows, torch.float32)
-        self._top_tokens = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.int64)
-        self._top_logprobs = host(limits.step_rows * MAX_TOP_LOGPROBS, torch.float32)
+        self._tokens = host(limits.step_draws, torch.int32)
+        self._drafts = host(limits.step_draws, torch.int32)
+        self._logprobs = host(limits.step_draws, torch.float32)
+        self._top_tokens = host(limits.step_draws * MAX_TOP_LOGPROBS, torch.int64)
+        self._top_logprobs = host(limits.step_draws * MAX_TOP_LOGPROBS, torch.float32)
         self.prompt_scores: PromptScores | None = None
+        self._launched_at = 0.0
         self._done = torch.cuda.Event() if on_gpu else None
+        self._drafted = torch.cuda.Event() if on_gpu else None
 
     def upload(self, plan: Plan, destination: Tensor) -> None:
         self.wait()  # Returns at once, unless the caller lets more than two steps be in flight.
         length = plan.spans.moves.start
         self._words_array[:length] = plan.words[:length]
         destination[:length].copy_(self._words[:length], non_blocking=True)
+
+    def download_drafts(self, rows: Tensor) -> None:
+        _download(rows, self._drafts)
+        if self._drafted is not None:
+            self._drafted.record()
+
+    def drafts(self, plan: Plan) -> list[list[int]]:
+        if self._drafted is not None:
+            self._drafted.synchronize()
+        return self._drafts[: plan.sampling_rows].view(-1, plan.capacity.width)[:, 1:].tolist()
 
     def download_tokens(self, tokens: Tensor) -> None:
         _download(tokens, self._tokens)
@@ -45,6 +60,12 @@ class Staging:
     def mark_launched(self) -> None:
         if self._done is not None:
             self._done.record()
+        else:
+            self._launched_at = time.perf_counter()
+
+    def finished_at(self) -> float:
+        """Call it as soon as `samples` has returned. On a CPU a step is done when it has been launched."""
+        return self._launched_at if self._done is None else time.perf_counter()
 
     def wait(self) -> None:
         if self._done is not None:

@@ -22,8 +22,8 @@ class Capacity(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The most that can be in use at once."""
-        return min(self.decode_rows + self.prefill_rows, self.tokens)
+        """The most that can sample at once. Each token of a decode row counts."""
+        return min(self.decode_rows * self.width + self.prefill_rows, self.tokens)
 
     def holds(self, step: "Capacity") -> bool:
         return (

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moray_worker.contract.sampling import Sampling
+from moray_worker.contract.speculation import Speculation
 from moray_worker.scheduling.capacity import Capacity
 from moray_worker.scheduling.moves import Move, encode_moves
 from moray_worker.scheduling.pools import Limits
@@ -21,6 +22,8 @@ Words = NDArray[np.int32]
 T = TypeVar("T")
 
 LAST_SAMPLED = -1  # As a token id: the token that the device sampled last for this row's slot.
+REJECTED = -2  # As a drawn token: it followed a draft that was not kept.
+DRAFT_STOPS = 8  # The device knows this many of a row's stop tokens. The host acts on all of them.
 PREFILL_WORDS = 5  # slot, index of its first token, length, position, whether it has earlier state
 SAMPLING_WORDS = 6  # seed (two words), temperature, top_p, min_p, top_k
 _SAMPLING_FIELDS = struct.Struct("<Qfffi")
@@ -34,7 +37,8 @@ class Sections(NamedTuple, Generic[T]):
     decode_slots: T
     # PREFILL_WORDS for each row. Empty ones come last.
     prefill_rows: T
-    # The last token of each row that samples; then zeros, up to one for each row.
+    # The last token of each row that samples; then zeros, up to one for each row. Here and below, each
+    # token of a row with drafts counts as a row.
     sample_indices: T
     # Those rows' slots, and then those whose whole prompt was cached, which sample with no row.
     sample_slots: T
@@ -53,6 +57,9 @@ class Sections(NamedTuple, Generic[T]):
     admitted_slots: T
     admitted_lengths: T
     admitted_sampling: T
+    # For each row with drafts: the most that it may keep, how many of its tokens the host knows, its
+    # DRAFT_STOPS, and `guess_words` for the tokens after those known.
+    drafting: T
     # Copies of cache memory; see moves.py. Only hosts read this last section, so its length has no bound.
     moves: T
 
@@ -91,11 +98,20 @@ class Plan:
         return Sections(*(self.words[span] for span in self.spans))
 
 
+def guess_words(speculation: Speculation | None, width: int) -> int:
+    """A guess has to reach past all that the step in flight may draw. Only `ngram` guesses on the host."""
+    return speculation.num_speculative_tokens + width if speculation and speculation.method == "ngram" else 0
+
+
 def max_plan_words(limits: Limits) -> int:
     largest = [Capacity(limits.step_tokens, limits.step_rows, limits.step_rows), *limits.capacities]
     tokens, *rows, _ = map(max, zip(*largest, strict=True))
     row_words = 8 + PREFILL_WORDS + SAMPLING_WORDS
-    return _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * max(rows) + 3 * limits.pages
+    words = _HEADER_WORDS + 4 * _SECTION_COUNT + 3 * tokens + row_words * max(rows) + 3 * limits.pages
+    if limits.speculation:
+        drafting_words = 2 + DRAFT_STOPS + guess_words(limits.speculation, limits.widest)
+        words += max(rows) * (drafting_words + 4 * limits.widest)
+    return words
 
 
 class Row(NamedTuple):
@@ -114,6 +130,7 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
         self._top_logprobs = 0
+        self._width = 1
 
     def admit(self, slot: int, length: int, sampling: Sampling) -> None:
         packed = _SAMPLING_FIELDS.pack(
@@ -139,6 +156,11 @@ class PlanBuilder:
     def want_top_logprobs(self, count: int) -> None:
         self._top_logprobs = max(self._top_logprobs, count)
 
+    def widen(self, width: int, drafting: list[int]) -> None:
+        """Gives every row room for drafts, which the device fills in. They must all be decode rows."""
+        self._width = width
+        self._sections.drafting.extend(drafting)
+
     def move(self, moves: list[Move]) -> None:
         self._sections.moves.extend(encode_moves(moves))
 
@@ -150,10 +172,13 @@ class PlanBuilder:
         recalled: Sequence[Row] = (),
         pad: Callable[[Capacity], Capacity] = lambda size: size,
     ) -> Plan:
-        """Rows sample, and are scored, in the order given. All decode rows are equally wide."""
-        sections = self._sections
-        self._add_tokens(decode)
+        """Rows sample, and are scored, in the order given."""
+        sections, width = self._sections, self._width
         sections.decode_slots.extend([row.slot for row in decode])
+        decode_rows = len(decode)
+        if width > 1:
+            decode = [each for row in decode for each in (row, *[row._replace(token_ids=[0])] * (width - 1))]
+        self._add_tokens(decode)
         sampling_decodes, tokens = len(sections.sample_indices), len(sections.token_ids)
         for slot, start, token_ids, *_ in prefill:
             sections.prefill_rows.extend((slot, tokens, len(token_ids), start, start > 0))
@@ -161,10 +186,9 @@ class PlanBuilder:
         self._add_tokens(prefill)
         self._add_sampling([row for rows in (decode, prefill, recalled) for row in rows if row.samples])
 
-        width = len(decode[0].token_ids) if decode else 1
-        capacity = pad(Capacity(tokens, len(decode), len(prefill), width))
+        capacity = pad(Capacity(tokens, decode_rows, len(prefill), width))
         sections.token_ids.extend([0] * (capacity.tokens - tokens))
-        sections.decode_slots.extend([0] * (capacity.decode_rows - len(decode)))
+        sections.decode_slots.extend([0] * (capacity.decode_rows - decode_rows))
         sections.prefill_rows.extend((0, tokens, 0, 0, False) * (capacity.prefill_rows - len(prefill)))
         sampling = len(sections.sample_indices), sampling_decodes
         sections.sample_indices.extend([0] * (capacity.rows - sampling[0]))

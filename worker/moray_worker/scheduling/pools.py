@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 from moray_worker.contract.settings import PAGE_TOKENS
+from moray_worker.contract.speculation import Speculation
 from moray_worker.scheduling.capacity import Capacity, padded
+
+# Past this a step is bound by arithmetic, so a draft costs as much as a token.
+_MOST_WIDE_TOKENS = 512
 
 
 def pages_for(tokens: int) -> int:
@@ -31,6 +35,7 @@ class Limits:
     most_running: int | None = None  # Set if the pool has more slots, which are for snapshots.
     prefix_cache: CacheSizes | None = None  # None turns it off.
     prompt_tokens_beside_decodes: int | None = None  # Bounds the pause that a long prompt gives streams.
+    speculation: Speculation | None = None
 
     @property
     def sequences(self) -> int:
@@ -45,6 +50,15 @@ class Limits:
     @property
     def step_rows(self) -> int:
         return min(self.sequences, self.step_tokens)
+
+    @property
+    def widest(self) -> int:
+        return 1 + (self.speculation.num_speculative_tokens if self.speculation else 0)
+
+    @property
+    def step_draws(self) -> int:
+        """The most tokens that a step draws: one for each row, or for each token of a step with drafts."""
+        return max(self.step_rows, min(self.step_rows * self.widest, self.step_tokens, _MOST_WIDE_TOKENS))
 
     def pad(self, step: Capacity) -> Capacity:
         return padded(step, self.capacities)

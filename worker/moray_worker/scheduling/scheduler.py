@@ -9,19 +9,23 @@ sequence has to.
 Steps are planned before the previous step's tokens are known, so a row can run one step past its stop
 token; that step's token is dropped. A slot or page can be handed on while a step that uses it is still in
 flight, because the device runs steps in order and the new owner's first step comes later.
+
+A step of nothing but decode rows may carry drafts. Until it is recorded, its rows count as having kept none.
+A slot can go on from there whatever it kept, so a snapshot needs to know no more.
 """
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 import structlog
 
 from moray_worker.contract.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
+from moray_worker.scheduling.drafting.speculator import Offer, Speculator
 from moray_worker.scheduling.moves import Move, MoveKind
-from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
+from moray_worker.scheduling.plan import LAST_SAMPLED, REJECTED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
 from moray_worker.scheduling.prefix_cache.cache import Hit, PrefixCache
 from moray_worker.scheduling.priorities import Priorities
@@ -40,10 +44,11 @@ class Step:
     queued_seconds: dict[int, float] = field(default_factory=dict)  # By id, for all that begin.
     scored: list[tuple[SequenceState, range]] = field(default_factory=list)  # Prompt positions.
     tokens: int = 0
+    offer: Offer | None = None  # Set if it could have had drafts.
 
 
 @dataclass
-class _Draft:
+class _Outline:
     """A step while it is being planned."""
 
     budget: int
@@ -53,6 +58,7 @@ class _Draft:
     recalled: dict[SequenceState, Row] = field(default_factory=dict)
     cached_tokens: dict[int, int] = field(default_factory=dict)
     queued_seconds: dict[int, float] = field(default_factory=dict)
+    offer: Offer | None = None
 
     def step(self, number: int, limits: Limits, tokens: int) -> Step:
         kinds = self.decode, self.prefill, self.recalled
@@ -65,7 +71,7 @@ class _Draft:
             for sequence, row in rows.items()
             if row.targets
         ]
-        return Step(plan, sampling, self.cached_tokens, self.queued_seconds, scored, tokens)
+        return Step(plan, sampling, self.cached_tokens, self.queued_seconds, scored, tokens, self.offer)
 
 
 class Scheduler:
@@ -78,6 +84,7 @@ class Scheduler:
         self.running: dict[int, SequenceState] = {}  # Oldest first, as is `waiting`.
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
         self.adjusted: set[int] = set()  # The requests that have adjustments.
+        self.speculator = Speculator(limits.speculation) if limits.speculation else None
         self.steps = 0
         self.preemptions = 0
         self._vocab_size = vocab_size
@@ -126,19 +133,21 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run before the steps in flight are recorded."""
         budget = self._budget()
-        draft = _Draft(budget)
+        outline = _Outline(budget)
         self.cache.start_step()
         younger = len(self.running)
         for sequence in list(self.running.values()):
             younger -= 1
-            self._add_row(sequence, draft, younger)
+            self._add_row(sequence, outline, younger)
         if self.waiting:
-            self._admit_waiting(draft)
-        if draft.budget == budget:
+            self._admit_waiting(outline)
+        if outline.budget == budget:
             return None
         self.steps += 1
-        draft.builder.move(self.cache.take_moves())
-        return draft.step(self.steps, self.limits, budget - draft.budget)
+        if self.speculator and not outline.prefill and not outline.recalled:
+            self._widen(outline, self.speculator)
+        outline.builder.move(self.cache.take_moves())
+        return outline.step(self.steps, self.limits, budget - outline.budget)
 
     def record(self, step: Step, samples: Samples) -> Output:
         """Takes a step's tokens. Steps must be recorded in the order in which they were planned."""
@@ -152,7 +161,12 @@ class Scheduler:
                 Logprobs(own, ids[:top], values[:top]) for own, ids, values in islice(scores, len(positions))
             ]
             output.prompt_logprobs.append(PromptLogprobs(sequence.id, positions.start, entries))
-        for row, (sequence, token) in enumerate(zip(step.sampling, samples.tokens, strict=True)):
+        draws: Iterable[tuple[int, tuple[SequenceState, int]]]
+        if step.offer and step.offer.width > 1:
+            draws = self._kept_draws(step.sampling, step.offer, samples.tokens)
+        else:
+            draws = enumerate(zip(step.sampling, samples.tokens, strict=True))
+        for row, (sequence, token) in draws:
             sequence.in_flight -= 1
             if sequence.ended:
                 continue
@@ -174,6 +188,45 @@ class Scheduler:
                 output.endings.append(Ending(sequence.id, Reason.STOP if stopped else Reason.LENGTH))
                 self._end(sequence)
         return output
+
+    def _kept_draws(
+        self, sequences: list[SequenceState], offer: Offer, tokens: list[int]
+    ) -> list[tuple[int, tuple[SequenceState, int]]]:
+        """Counts each accepted draft as if it had had a step of its own."""
+        assert self.speculator
+        width, draws, outcomes = offer.width, [], []
+        for row, (sequence, drafts, limit) in enumerate(
+            zip(sequences, offer.drafts, offer.limits, strict=True)
+        ):
+            own = [at for at in range(row * width, (row + 1) * width) if tokens[at] != REJECTED]
+            draws += [(at, (sequence, tokens[at])) for at in own]
+            accepted = len(own) - 1
+            sequence.unsure -= limit
+            sequence.in_flight += accepted
+            if sequence.slot:
+                sequence.planned += accepted
+            if not sequence.ended:
+                outcomes.append((drafts, accepted))
+        self.speculator.note_outcomes(outcomes)
+        return draws
+
+    def _widen(self, outline: _Outline, speculator: Speculator) -> None:
+        """Drafts take only pages that no sequence has to give up."""
+        if not all(row.samples and not row.targets for row in outline.decode.values()):
+            return
+        sequences, limits = list(outline.decode), self.limits
+        starts = [each.planned - 1 + each.unsure for each in sequences]  # At the latest.
+        widest = min(limits.widest, limits.step_draws // len(starts), limits.max_model_len - max(starts))
+        offer = speculator.offer(sequences, widest if self.pages.available >= len(starts) else 1)
+        outline.offer = offer
+        if offer.width == 1:
+            return
+        for sequence, start, limit in zip(sequences, starts, offer.limits, strict=True):
+            if start + offer.width > len(sequence.pages) * PAGE_TOKENS:
+                self._grow(sequence, outline.builder)
+            sequence.unsure += limit
+        outline.budget -= len(sequences) * (offer.width - 1)
+        outline.builder.widen(offer.width, offer.words)
 
     def _budget(self) -> int:
         most, beside_decodes = self.limits.step_tokens, self.limits.prompt_tokens_beside_decodes
@@ -198,18 +251,18 @@ class Scheduler:
                 return f"{name} has a token id outside 0 to {self._vocab_size - 1}"
         return None
 
-    def _admit_waiting(self, draft: _Draft) -> None:
+    def _admit_waiting(self, outline: _Outline) -> None:
         """In their order, but past those whose prefix a running sequence is about to provide."""
         admitted = []
         for sequence in islice(self._priorities.order(self.waiting), _MOST_CONSIDERED):
             # A preempted sequence first has to learn its last token, which its old slot held.
-            if not draft.budget or len(self.running) == self.limits.sequences or sequence.in_flight:
+            if not outline.budget or len(self.running) == self.limits.sequences or sequence.in_flight:
                 break
             if (hit := self.cache.find(sequence)) is None:
                 continue
-            if not self._has_pages_for(sequence, hit, draft.builder):
+            if not self._has_pages_for(sequence, hit, outline.builder):
                 break
-            self._admit(sequence, hit, draft)
+            self._admit(sequence, hit, outline)
             admitted.append(sequence)
         for sequence in admitted:
             del self.waiting[sequence.id]
@@ -223,56 +276,57 @@ class Scheduler:
         shared = sum(map(self.pages.is_owned, hit.shared_pages))
         return pages - shared + len(self.running) <= self.pages.available
 
-    def _admit(self, sequence: SequenceState, hit: Hit, draft: _Draft) -> None:
-        builder = draft.builder
+    def _admit(self, sequence: SequenceState, hit: Hit, outline: _Outline) -> None:
+        builder = outline.builder
         self.running[sequence.id] = sequence
         self.cache.start(sequence, hit)
         builder.admit(sequence.slot, sequence.planned, sequence.request.sampling)
         builder.map_pages(sequence.slot, 0, sequence.pages)
         if not sequence.was_started and (found := self.cache.count(sequence)):
-            draft.cached_tokens[sequence.id] = found
+            outline.cached_tokens[sequence.id] = found
         if not sequence.was_started:
-            draft.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
+            outline.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
         sequence.was_started = True
         if sequence.planned == len(sequence.tokens):
-            self._add_recalled_row(sequence, draft)
+            self._add_recalled_row(sequence, outline)
         else:
-            self._add_row(sequence, draft)
+            self._add_row(sequence, outline)
 
-    def _add_recalled_row(self, sequence: SequenceState, draft: _Draft) -> None:
+    def _add_recalled_row(self, sequence: SequenceState, outline: _Outline) -> None:
         """The first row of a sequence whose every token is cached."""
         logprobs = sequence.request.sampling.logprobs
-        draft.recalled[sequence] = Row(
+        outline.recalled[sequence] = Row(
             sequence.slot, sequence.planned, [], True, logprobs, sequence.whole_logits
         )
-        draft.budget -= 1
+        outline.budget -= 1
         sequence.in_flight += 1
 
-    def _add_row(self, sequence: SequenceState, draft: _Draft, younger: int = 0) -> None:
+    def _add_row(self, sequence: SequenceState, outline: _Outline, younger: int = 0) -> None:
         """A chunk leaves one token of the budget to each of the `younger` running sequences."""
         known, start = len(sequence.tokens), sequence.planned
         length = known + sequence.in_flight
         if start == sequence.snapshot_at:
             self.cache.take_snapshot(sequence)
-        if not sequence.slot or sequence.held or not draft.budget or length >= sequence.max_length:
+        if not sequence.slot or sequence.held or not outline.budget or length >= sequence.max_length:
             return
-        if start == len(sequence.pages) * PAGE_TOKENS and not self._grow(sequence, draft.builder):
+        is_full = start + sequence.unsure == len(sequence.pages) * PAGE_TOKENS
+        if is_full and not self._grow(sequence, outline.builder):
             return
         token_ids = [LAST_SAMPLED]
         targets: Sequence[int] = ()
         if start < known:
-            end = self.cache.chunk_end(sequence, start + max(1, draft.budget - younger))
+            end = self.cache.chunk_end(sequence, start + max(1, outline.budget - younger))
             token_ids = sequence.tokens[start:end]
             if sequence.scores_prompt:
                 targets = sequence.tokens[start + 1 : start + 1 + len(token_ids)]
-                draft.builder.want_top_logprobs(sequence.request.sampling.prompt_logprobs or 0)
+                outline.builder.want_top_logprobs(sequence.request.sampling.prompt_logprobs or 0)
         count = len(token_ids)
-        draft.budget -= count
+        outline.budget -= count
         sequence.planned = start + count
         samples = start + count == length
         logprobs = sequence.request.sampling.logprobs
         row = Row(sequence.slot, start, token_ids, samples, logprobs, sequence.whole_logits, targets)
-        (draft.decode if count == 1 and start > 0 else draft.prefill)[sequence] = row
+        (outline.decode if count == 1 and start > 0 else outline.prefill)[sequence] = row
         sequence.in_flight += samples
 
     def _grow(self, sequence: SequenceState, builder: PlanBuilder) -> bool:

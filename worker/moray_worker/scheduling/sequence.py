@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from moray_worker.contract.request import Request
+from moray_worker.scheduling.drafting.ngram import NgramIndex
 
 
 class SequenceState:
@@ -15,6 +16,7 @@ class SequenceState:
         "id",
         "in_flight",
         "max_length",
+        "ngrams",
         "pages",
         "planned",
         "presumed",
@@ -24,6 +26,7 @@ class SequenceState:
         "stops",
         "submitted_at",
         "tokens",
+        "unsure",
         "was_started",
         "whole_logits",
     )
@@ -36,6 +39,8 @@ class SequenceState:
         self.tokens = [*request.prompt, *request.generated]  # Those that the host knows.
         self.in_flight = 0  # Tokens after those: planned for sampling, and not yet read back.
         self.planned = 0  # Tokens that the caches hold once every step in flight has run.
+        self.unsure = 0  # Drafts in flight. Each that is accepted adds to `planned` and to `tokens`.
+        self.ngrams: NgramIndex | None = None
         self.presumed = 0  # For timing: tokens that count as computed, whatever the caches hold.
         self.slot = 0  # 0 while it holds none.
         self.pages: list[int] = []

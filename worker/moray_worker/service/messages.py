@@ -72,6 +72,7 @@ def describe(runner: Runner) -> replica_pb2.ReplicaInfo:
         kernels=runner.operations.choices(),
         weight_bytes=runner.model.weight_bytes,
         prefix_cache_tokens=limits.prefix_cache_tokens,
+        speculation=limits.speculation.summary() if limits.speculation else "",
     )
 
 

@@ -100,7 +100,7 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
 
     def _heartbeat(self) -> replica_pb2.Heartbeat:
         engine, followers, now = self._loop.engine, self._followers, time.monotonic()
-        scheduler = engine.scheduler
+        scheduler, speculator = engine.scheduler, engine.scheduler.speculator
         return replica_pb2.Heartbeat(
             finished_steps=[engine.finished_steps, *followers.finished_steps.values()],
             planned_steps=scheduler.steps,
@@ -116,6 +116,9 @@ class ReplicaService(replica_pb2_grpc.ReplicaServicer):
             prefix_cache_hits=scheduler.cache.found_tokens,
             snapshots=len(scheduler.cache.store.on_device),
             host_snapshots=len(scheduler.cache.store.host.starts),
+            drafted_rows=speculator.drafted_rows if speculator else 0,
+            drafted_tokens=speculator.drafted_tokens if speculator else 0,
+            accepted_drafts=speculator.accepted if speculator else (),
         )
 
     def _abort_if_failed(self, context: grpc.ServicerContext) -> None:

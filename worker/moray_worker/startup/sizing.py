@@ -102,7 +102,7 @@ def plan_memory(
 def _working_bytes(shard: ModelShard, size: int, limits: Limits, dtype: torch.dtype) -> int:
     """The widest block's activations in the largest step, the logits, and the page table."""
     widest = 4 * shard.spec.hidden_size + max(block.body.activations for block in shard.blocks)
-    logits = (_LOGIT_COPIES * size + (size > 1)) * limits.step_rows * shard.vocabulary.padded_rows
+    logits = (_LOGIT_COPIES * size + (size > 1)) * limits.step_draws * shard.vocabulary.padded_rows
     page_table = limits.slots * pages_for(limits.max_model_len)
     return limits.step_tokens * widest * dtype.itemsize + 4 * (logits + page_table)
 
@@ -129,7 +129,14 @@ def wanted_limits(settings: EngineSettings, defaults: Defaults, model_positions:
         pages = min(pages, pages_for(max(defaults.kv_cache_tokens, settings.max_model_len or 0)))
     beside_decodes = None if settings.max_num_batched_tokens else _PROMPT_TOKENS_BESIDE_DECODES
     longest = min(longest, pages * PAGE_TOKENS)
-    return Limits(slots, pages, longest, step_tokens, prompt_tokens_beside_decodes=beside_decodes)
+    return Limits(
+        slots,
+        pages,
+        longest,
+        step_tokens,
+        prompt_tokens_beside_decodes=beside_decodes,
+        speculation=settings.speculative_config,
+    )
 
 
 def size_pools(

@@ -63,6 +63,7 @@ def kernel_options(settings: EngineSettings, checkpoint: Checkpoint, device: tor
         stochastic_rounding=settings.enable_mamba_cache_stochastic_rounding,
         philox_rounds=settings.mamba_cache_philox_rounds,
         portable=settings.portable_kernels,
+        drafts=settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0,
     )
 
 
@@ -112,6 +113,10 @@ def _start(
     if on_gpu:
         cap_gpu_memory(settings)
 
+    if group.rank == 0 and (speculation := settings.speculative_config):
+        if speculation.synthetic_acceptance_length and settings.load_format != "dummy":
+            log.warning("synthetic_acceptance_length accepts wrong drafts, so the output is not the model's")
+        log.info("speculative decoding", drafts=speculation.summary())
     check_room_for_weights(settings, operations.device, memory.weight_bytes)
     replace(memory, working_bytes=0).limits()  # What cannot fit even so is refused before a long load.
     model = load_model(

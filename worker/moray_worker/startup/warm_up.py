@@ -32,6 +32,7 @@ def padding_plan(
     builder = PlanBuilder()
     builder.admit(0, 0, _EVERY_FILTER)
     builder.map_pages(0, 0, [0])
+    builder.widen(capacity.width if capacity else 1, [])
     decode = [Row(0, 0, [0], True, logprobs, row < whole_rows) for row in range(decode_rows)]
     prefill = [Row(0, position, [0] * n, True, logprobs, targets=[0] * scored) for n in prefill_lengths]
     return builder.build(0, decode, prefill, pad=lambda size: capacity or size)

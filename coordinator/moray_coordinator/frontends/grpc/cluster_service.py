@@ -90,4 +90,7 @@ def _describe(replica: Replica) -> pb.ReplicaStatus:
         status.used_pages, status.total_pages = beat.total_pages - beat.free_pages, beat.total_pages
         if beat.prefix_cache_queries:
             status.prefix_hit_rate = beat.prefix_cache_hits / beat.prefix_cache_queries
+        status.speculation = info.speculation
+        if beat.drafted_rows:
+            status.acceptance_length = 1 + sum(beat.accepted_drafts) / beat.drafted_rows
     return status

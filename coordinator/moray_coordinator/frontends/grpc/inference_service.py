@@ -97,6 +97,7 @@ class InferenceService:
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: ServicerContext) -> pb.ModelInfo:
         model, replica = self._coordinator.model, self._coordinator.pool.info
         settled = ("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "kv_cache_tokens", "weight_bytes")
+        engine = {name: str(getattr(replica, name)) for name in settled} | dict(replica.kernels)
         return pb.ModelInfo(
             model=model.name,
             model_type=model.model_type,
@@ -109,6 +110,6 @@ class InferenceService:
             default_sampling=pb.Sampling(**model.validator.defaults),
             tensor_parallel_size=len(replica.cards),
             device=replica.cards[0],
-            engine={name: str(getattr(replica, name)) for name in settled} | dict(replica.kernels),
+            engine=engine | ({"speculation": replica.speculation} if replica.speculation else {}),
             version=__version__,
         )

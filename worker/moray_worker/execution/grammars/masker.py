@@ -10,7 +10,16 @@ from functools import partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from moray_worker.contract.confinement import Frame, Job, serve_forks
-from moray_worker.execution.grammars.matcher import COMPILED, COST, END, MASK, PROBLEM, TOKENS
+from moray_worker.execution.grammars.matcher import (
+    COMPILED,
+    COST,
+    DRAFTS,
+    END,
+    MASK,
+    MASKS_AHEAD,
+    PROBLEM,
+    TOKENS,
+)
 
 _COMPILE_SECONDS = 1.4
 # Masks may take this long on average, and may save up for a few slower ones.
@@ -58,27 +67,52 @@ def make_masks(tokenizer: LLTokenizer, job: Job) -> None:
     allowance = max(_LEAST_SECONDS_PER_MASK, _SECONDS_PER_VOCABULARY_TOKEN * tokenizer.vocab_size)
     saved = _MOST_SAVED_SECONDS
     matchers: dict[int, LLMatcher] = {}
+    scouts: dict[int, LLMatcher] = {}  # Copies that try drafts, since a failure would be a matcher's last.
     for kind, request_id, payload in frames:
         if kind == END:
             matchers.pop(request_id, None)
+            scouts.pop(request_id, None)
             continue
         tokens = array("i", payload).tolist()
-        saved = min(saved + allowance, _MOST_SAVED_SECONDS) + _SECONDS_PER_TOKEN_READ * len(tokens)
+        masks = len(tokens) if kind == DRAFTS else 1
+        saved = min(saved + masks * allowance, _MOST_SAVED_SECONDS) + _SECONDS_PER_TOKEN_READ * len(tokens)
         job.limit_seconds(saved)
         started = time.thread_time()
-        if request_id not in matchers:
-            job.limit_memory(_MEMORY_BYTES + _MEMORY_BYTES_PER_REQUEST * len(matchers))
-            matchers[request_id] = compiled.deep_copy()
-        matcher = matchers[request_id]
-        matcher.consume_tokens(tokens)
-        mask = matcher.compute_bitmask()
+        owners = scouts if kind == DRAFTS else matchers
+        if request_id not in owners:
+            job.limit_memory(_MEMORY_BYTES + _MEMORY_BYTES_PER_REQUEST * (len(matchers) + len(scouts)))
+            owners[request_id] = matchers.get(request_id, compiled).deep_copy()
+        matcher = owners[request_id]
+        if kind == DRAFTS:
+            mask = _masks_ahead(matcher, tokens)
+        else:
+            matcher.consume_tokens(tokens)
+            mask = matcher.compute_bitmask()
+            if request_id in scouts:
+                scouts[request_id].consume_tokens(tokens)
         cost = time.thread_time() - started
         saved = max(0, saved - cost)
         job.limit_seconds(_COMPILE_SECONDS)  # Whoever asks next would be blamed for a death from here on.
-        if problem := _problem_with(matcher):
+        if kind == DRAFTS:
+            job.send(Frame(MASKS_AHEAD, request_id, COST.pack(cost) + mask))
+        elif problem := _problem_with(matcher):
             job.send(Frame(PROBLEM, request_id, problem.encode()))
         else:
             job.send(Frame(MASK, request_id, COST.pack(cost) + mask))
+
+
+def _masks_ahead(scout: LLMatcher, drafts: list[int]) -> bytes:
+    """The mask after each draft, for as long as the grammar allows them."""
+    masks, allowed = [], 0 if scout.is_error() else scout.validate_tokens(drafts)
+    for token in drafts[:allowed]:
+        scout.consume_token(token)
+        masks.append(scout.compute_bitmask())
+        if _problem_with(scout):
+            masks[-1] = b""
+            break
+    if masks:
+        scout.rollback(len(masks))
+    return b"".join(masks)
 
 
 def _problem_with(matcher: LLMatcher) -> str:
@@ -90,7 +124,7 @@ def _problem_with(matcher: LLMatcher) -> str:
 
 def _refuse_all(problem: str, job: Job) -> None:
     for kind, request_id, _ in job.frames():
-        if kind == TOKENS:
+        if kind in (TOKENS, DRAFTS):
             job.send(Frame(PROBLEM, request_id, problem.encode()))
 
 

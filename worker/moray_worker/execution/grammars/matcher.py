@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from moray_worker.contract.confinement import HEADER, ForkServer, Frame
 
-# To the job: its grammar, a request's new tokens, and a request's end. From it: the answers to the first two.
-GRAMMAR, TOKENS, END, COMPILED, MASK, PROBLEM = range(6)
+# To the job: its grammar, and a request's new tokens, drafts and end. From it: answers to the first three.
+GRAMMAR, TOKENS, DRAFTS, END, COMPILED, MASK, PROBLEM, MASKS_AHEAD = range(8)
 COST = struct.Struct("<d")  # The CPU seconds that a mask took, which come before its bits.
 
 # A mask this quick is made while the device runs the model. Time beyond it is the request's debt.
@@ -31,12 +31,18 @@ class Matcher:
         self.mask: memoryview | None = None  # A bit for each token that may follow `tokens`.
         self.problem: str | None = None
         self.missed_a_step = False
+        self.looks_unanswered = 0
+        self._masks_ahead = memoryview(b"")  # One after each draft that the grammar allows.
         self._debt = 0.0
         job.add(self)
 
     @property
     def is_answered(self) -> bool:
         return self.mask is not None or self.problem is not None
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.problem is None and (self.mask is None or self.looks_unanswered > 0)
 
     @property
     def is_slow(self) -> bool:
@@ -50,6 +56,20 @@ class Matcher:
             self.mask = None
             self.job.ask(self, new)
 
+    def look_ahead(self, drafts: list[int]) -> None:
+        """Asks for the masks that would follow each of these tokens."""
+        self._masks_ahead = memoryview(b"")
+        if drafts and not self.is_slow:
+            self.looks_unanswered += 1
+            self.job.ask(self, array("i", drafts), DRAFTS)
+
+    def mask_after(self, drafts: int) -> memoryview | None:
+        """None, or empty, if it is not known."""
+        if not self.mask or self.problem:
+            return None
+        size = len(self.mask)
+        return self._masks_ahead[(drafts - 1) * size : drafts * size] if drafts else self.mask
+
     def miss_step(self) -> None:
         self.missed_a_step = True
         self._debt += _DEBT_FOR_LATENESS
@@ -57,9 +77,14 @@ class Matcher:
     def hear(self, kind: int, payload: bytes) -> None:
         if kind == PROBLEM:
             self.problem = payload.decode()
-        else:
-            self._debt = max(0, self._debt + COST.unpack_from(payload)[0] - _FREE_SECONDS)
+            return
+        self._debt = max(0, self._debt + COST.unpack_from(payload)[0] - _FREE_SECONDS)
+        if kind == MASK:
             self.mask = memoryview(payload)[COST.size :]
+            return
+        self.looks_unanswered -= 1
+        if not self.looks_unanswered and self.mask is not None:  # Or they are for a step that has gone.
+            self._masks_ahead = memoryview(payload)[COST.size :]
 
 
 class GrammarJob:
@@ -80,11 +105,11 @@ class GrammarJob:
         del self.matchers[matcher.id]
         self.unsent += Frame(END, matcher.id).encode()
 
-    def ask(self, matcher: Matcher, tokens: "array[int]") -> None:
+    def ask(self, matcher: Matcher, tokens: "array[int]", kind: int = TOKENS) -> None:
         if not self.asked:
             self._heard_at = time.monotonic()
         self.asked.append(matcher)
-        self.unsent += Frame(TOKENS, matcher.id, tokens.tobytes()).encode()
+        self.unsent += Frame(kind, matcher.id, tokens.tobytes()).encode()
 
     def exchange(self) -> None:
         """Sends and takes what it can without waiting."""
@@ -133,17 +158,17 @@ class GrammarJob:
         self._start()
         for matcher in self.matchers.values():
             if matcher.problem is None:
-                matcher.mask = None
+                matcher.mask, matcher.looks_unanswered = None, 0
                 self.ask(matcher, matcher.tokens)
 
 
 def wait_for_masks(matchers: Iterable[Matcher], seconds: float) -> None:
     deadline, waiting = time.monotonic() + seconds, list(matchers)
-    ready = {matcher.job for matcher in waiting if not matcher.is_answered}
+    ready = {matcher.job for matcher in waiting if matcher.awaits_masks}
     while ready:
         for job in ready:
             job.exchange()
-        waiting = [matcher for matcher in waiting if not matcher.is_answered]
+        waiting = [matcher for matcher in waiting if matcher.awaits_masks]
         if not waiting or (left := deadline - time.monotonic()) <= 0:
             return
         jobs, poller = {job.socket.fileno(): job for job in {each.job for each in waiting}}, select.poll()

@@ -1,0 +1,66 @@
+"""`--speculative-config`, in vLLM's spelling."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_DRAFTS = 15
+SPECULATION = 'Speculative decoding, as JSON, such as `{"method": "ngram", "num_speculative_tokens": 4}`.'
+
+_LookupSize = Annotated[int, Field(ge=1, le=16)]
+_USUAL_SHORTEST, _USUAL_LONGEST = 3, 5
+
+
+class Speculation(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    method: Literal["ngram"]
+    num_speculative_tokens: int = Field(ge=1, le=MAX_DRAFTS)
+    num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] = ()  # First, last and drafts.
+    prompt_lookup_min: _LookupSize | None = None
+    prompt_lookup_max: _LookupSize | None = None
+    rejection_sample_method: Literal["standard", "synthetic"] = "standard"
+    synthetic_acceptance_length: float | None = Field(default=None, ge=1)
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _usual_name(cls, name: Any) -> Any:
+        return re.sub(r"^ngram_gpu$", "ngram", name) if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _check(self) -> "Speculation":
+        most, forced = self.num_speculative_tokens, self.synthetic_acceptance_length
+        if not self.lookup_sizes:
+            raise ValueError("prompt_lookup_min must be at most prompt_lookup_max")
+        if (self.rejection_sample_method == "synthetic") != (forced is not None):
+            raise ValueError(
+                'synthetic_acceptance_length and "rejection_sample_method": "synthetic" go together'
+            )
+        if forced is not None and forced > most + 1:
+            raise ValueError("synthetic_acceptance_length must be at most num_speculative_tokens + 1")
+        for first, last, drafts in self.num_speculative_tokens_per_batch_size:
+            if not (1 <= first <= last and 0 <= drafts <= most):
+                raise ValueError(
+                    "num_speculative_tokens_per_batch_size must list [first, last, drafts], "
+                    "with no more drafts than num_speculative_tokens"
+                )
+        return self
+
+    @property
+    def lookup_sizes(self) -> range:
+        shortest, longest = self.prompt_lookup_min, self.prompt_lookup_max
+        longest = longest or max(_USUAL_LONGEST, shortest or 0)
+        return range(shortest or min(_USUAL_SHORTEST, longest), longest + 1)
+
+    def fixed_drafts(self, rows: int) -> int | None:
+        """For a step of that many rows, if the user has chosen."""
+        ranges = self.num_speculative_tokens_per_batch_size
+        return next((drafts for first, last, drafts in ranges if first <= rows <= last), None)
+
+    def summary(self) -> str:
+        text, forced = (
+            f"{self.method}, up to {self.num_speculative_tokens} drafts",
+            self.synthetic_acceptance_length,
+        )
+        return text if forced is None else f"{text}, acceptance length forced to {forced:g}"

@@ -1,0 +1,96 @@
+"""Decides whether a step of decode rows carries drafts, and counts what became of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from moray_worker.contract.speculation import Speculation
+from moray_worker.scheduling.drafting.ngram import NgramIndex
+from moray_worker.scheduling.drafting.widths import WidthChooser
+from moray_worker.scheduling.plan import DRAFT_STOPS, guess_words
+from moray_worker.scheduling.sequence import SequenceState
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The lists have an entry for each row, unless the width is 1."""
+
+    rows: int
+    drafting: int  # The rows that have drafts, or would have in a wider step.
+    width: int = 1
+    drafts: list[int] = field(default_factory=list)
+    limits: list[int] = field(default_factory=list)  # The most that each row may keep.
+    words: list[int] = field(default_factory=list)  # The plan's `drafting` section.
+
+
+class Speculator:
+    def __init__(self, settings: Speculation) -> None:
+        self._settings = settings
+        self._chooser = WidthChooser(settings.num_speculative_tokens)
+        self._owed = 0.5  # With a forced acceptance length: the part of a draft that is still to be accepted.
+        self.drafted_rows = 0
+        self.drafted_tokens = 0
+        self.accepted = [0] * settings.num_speculative_tokens  # By position.
+
+    def offer(self, sequences: Sequence[SequenceState], widest: int) -> Offer:
+        """For sequences that each have a decode row in the step that is being planned."""
+        rows, forced = len(sequences), self._settings.synthetic_acceptance_length
+        rooms = [_room_for_drafts(each) for each in sequences]
+        drafting = sum(map(bool, rooms))
+        width = self._width(rows, drafting, widest)
+        guesses: list[list[int]] = [[]] * rows
+        if width > 1 and (count := guess_words(self._settings, widest)):
+            guesses = [
+                self._guess(each, count) if room else [] for each, room in zip(sequences, rooms, strict=True)
+            ]
+            if forced is None:
+                rooms = [room if guess else 0 for room, guess in zip(rooms, guesses, strict=True)]
+                drafting = sum(map(bool, rooms))
+                width = self._width(rows, drafting, widest)
+        if width == 1:
+            return Offer(rows, drafting)
+        offer, count = Offer(rows, drafting, width), guess_words(self._settings, width)
+        for sequence, room, guess in zip(sequences, rooms, guesses, strict=True):
+            drafts = min(room, width - 1)
+            limit = drafts if forced is None else min(drafts, self._forced_count(forced))
+            offer.drafts.append(drafts)
+            offer.limits.append(limit)
+            stops = [*islice(sequence.stops, DRAFT_STOPS), *[-1] * DRAFT_STOPS][:DRAFT_STOPS]
+            offer.words.extend((limit, len(sequence.tokens), *stops, *(guess[:count] or [0] * count)))
+        return offer
+
+    def note_outcomes(self, outcomes: Sequence[tuple[int, int]]) -> None:
+        """How many drafts each row of a step had, and how many of them it kept."""
+        tried, accepted = [0] * len(self.accepted), [0] * len(self.accepted)
+        for drafts, kept in outcomes:
+            self.drafted_rows += bool(drafts)
+            self.drafted_tokens += drafts
+            for position in range(min(drafts, kept + 1)):
+                tried[position] += 1
+                accepted[position] += position < kept
+        self.accepted = [total + count for total, count in zip(self.accepted, accepted, strict=True)]
+        self._chooser.note_acceptance(tried, accepted)
+
+    def note_time(self, offer: Offer, seconds: float) -> None:
+        self._chooser.note_time(offer.rows, offer.drafting, offer.width, seconds)
+
+    def _width(self, rows: int, drafting: int, widest: int) -> int:
+        if (fixed := self._settings.fixed_drafts(rows)) is None:
+            return self._chooser.choose(rows, drafting, widest)
+        return min(fixed + 1, widest) if drafting else 1
+
+    def _guess(self, sequence: SequenceState, count: int) -> list[int]:
+        if sequence.ngrams is None:
+            sequence.ngrams = NgramIndex(sequence.tokens, self._settings.lookup_sizes)
+        return sequence.ngrams.guess(count)
+
+    def _forced_count(self, acceptance_length: float) -> int:
+        count, self._owed = divmod(self._owed + acceptance_length - 1, 1)
+        return int(count)
+
+
+def _room_for_drafts(sequence: SequenceState) -> int:
+    """Its last token is always drawn and not drafted, so that the caches never hold more than it has."""
+    if sequence.presumed:
+        return 0
+    return max(0, sequence.max_length - 1 - sequence.planned - sequence.unsure)
