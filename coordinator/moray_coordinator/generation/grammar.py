@@ -16,6 +16,7 @@ from moray_coordinator.text.grammar import Constraint, GrammarBuilder
 from moray_worker.contract.confinement import HEADER, ForkServer, Frame
 
 _MOST_CHECKS_AT_ONCE = 8
+_LARGE_BYTES = 2**15
 # Clients send the same few schemas again and again.
 _MOST_REMEMBERED = 256
 _MOST_REMEMBERED_BYTES = 2**17
@@ -23,7 +24,9 @@ _MOST_REMEMBERED_BYTES = 2**17
 
 class GrammarWriter:
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(min(_MOST_CHECKS_AT_ONCE, len(os.sched_getaffinity(0)) + 1))
+        # Small grammars have a queue of their own, so that they wait behind no large one.
+        at_once = min(_MOST_CHECKS_AT_ONCE, len(os.sched_getaffinity(0)) + 1)
+        self._turns = {is_large: asyncio.Semaphore(at_once) for is_large in (False, True)}
         self._verdicts: OrderedDict[bytes, Frame] = OrderedDict()  # The longest unused come first.
 
     async def write(
@@ -61,7 +64,7 @@ class GrammarWriter:
 
     async def _check(self, draft: bytes) -> Frame:
         """The job ends as soon as its caller has left."""
-        async with self._turns:
+        async with self._turns[len(draft) > _LARGE_BYTES]:
             reader, writer = await asyncio.open_unix_connection(sock=self._forks.fork())
             try:
                 writer.write(Frame(grammar_check.GRAMMAR, 0, draft).encode())

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -17,6 +18,8 @@ from moray_coordinator.text.json_values import parse_json
 COORDINATOR = web.AppKey("coordinator", Coordinator)
 MAX_BODY_BYTES = 16 * 2**20
 _LARGE_BYTES = 2**16
+# Parsing holds the GIL, so more threads would be no faster, and would each take turns from the event loop.
+_PARSER = ThreadPoolExecutor(1, "bodies")
 
 
 class Object(BaseModel):
@@ -53,11 +56,10 @@ def takes(kind: type[_Body]) -> Callable[[_Route[_Body]], Handler]:
         @functools.wraps(route)
         async def handle(call: web.Request) -> web.StreamResponse:
             data = await _read(call)
-            body = (
-                await asyncio.to_thread(_parse, kind, data)
-                if len(data) > _LARGE_BYTES
-                else _parse(kind, data)
-            )
+            if len(data) > _LARGE_BYTES:
+                body = await asyncio.get_running_loop().run_in_executor(_PARSER, _parse, kind, data)
+            else:
+                body = _parse(kind, data)
             check_model(call, body.model)
             return await route(call, body)
 
