@@ -24,7 +24,7 @@ class SchedulingReplica(FakeReplica):
     async def _read(self, stream):
         async for commands in stream:
             for submission in commands.submissions:
-                self.scheduler.submit(request_from(submission))
+                self.scheduler.submit(request_from(submission, grammars=(), vocab_size=323))
 
     def step(self):
         step = self.scheduler.plan()

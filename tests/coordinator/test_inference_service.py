@@ -186,9 +186,11 @@ def test_reflection_describes_the_service(server):
         assert "GenerateStream" in [method.name for method in service.method]
 
 
-def test_log_lines_about_a_request_carry_its_id_and_not_its_prompt(server, capsys):
+def test_log_lines_about_a_request_carry_its_id_and_not_its_prompt(server, capsys, monkeypatch):
+    from moray_coordinator.activity import RequestLog
     from moray_worker.contract.logs import configure_logging
 
+    monkeypatch.setattr(server.coordinator.metrics, "watchers", [RequestLog()])
     configure_logging("debug", readable=False)
     try:
         server.client.generate("SECRET", max_tokens=1, request_id='a "b"')

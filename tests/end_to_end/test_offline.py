@@ -72,6 +72,7 @@ def test_a_bad_prompt_or_an_interrupt_ends_only_its_call(llm):
     with pytest.raises(MorayError, match="INVALID_ARGUMENT: prompt 1: ") as failure:
         llm.generate([PROMPT, [10**6]], endless)
     assert failure.value.outputs == [None, None]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts deaf to it.
     threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate([PROMPT] * 40, endless)  # They would hold every slot.

@@ -77,7 +77,7 @@ def test_the_cache_key_covers_headers_the_target_and_the_compiler(machine, monke
     before = [build.library_path(source, "sm_80") for source in (scan, norms)]
     assert before[0] == build.library_path(build.SOURCES / "mamba" / "scan.cu", "sm_80")
     assert before[0].name != build.library_path(scan, "sm_90a").name
-    with (sources / "mamba" / "state.cuh").open("a") as header:
+    with (sources / "recurrent" / "state.cuh").open("a") as header:  # Another header includes it.
         header.write("\n")
     assert build.library_path(scan, "sm_80") != before[0]
     assert build.library_path(norms, "sm_80") == before[1]
