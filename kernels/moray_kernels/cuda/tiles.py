@@ -75,7 +75,7 @@ Method = Direct | Tiled | Dense | Cublas
 def candidates(card: Card, matrix: PackedMatrix, outputs: int, *, routed: bool) -> list[Method]:
     """For `outputs` tokens or assignments. The first is the best guess, for when nothing can be timed."""
     tokens = outputs / matrix.experts  # for each expert, on average
-    if matrix.plain is not None and (matrix.rows % 2 or tokens > 64):
+    if matrix.plain is not None and (matrix.rows % 2 or tokens > 128):
         return [Cublas()]
     dense = _dense(card, matrix, outputs) if outputs > 8 and not routed else []
     if matrix.plain is not None:

@@ -47,11 +47,9 @@ MORAY_INLINE void copy_tokens(Chunk target, const bf16* first, int64_t stride, i
 
 struct Solver {
   struct Shared {
-    union {
-      uint4 keys[2 * Chunk::kSlabBytes / 16];
-      float overlaps[kChunk][kChunk];  // [s][t], so that the solve reads along rows
-    };
+    uint4 keys[2 * Chunk::kSlabBytes / 16];                   // and then the overlaps
     uint4 queries[2 * Chunk::kSlabBytes / 16];                // and then the two matrices
+    float diagonal[kChunk][16];                               // the overlaps within each warp's 16 tokens
     float totals[kChunk], betas[kChunk], key_scales[kChunk];  // totals: G, in powers of two
   };
   const ScanArguments& p;
@@ -61,6 +59,7 @@ struct Solver {
 
   MORAY_INLINE Chunk keys() const { return {shared_address(shared.keys)}; }
   MORAY_INLINE Chunk queries() const { return {shared_address(shared.queries)}; }
+  MORAY_INLINE Chunk overlaps() const { return keys(); }  // float16, since none is over 1
   MORAY_INLINE Chunk inverse() const { return queries(); }
   MORAY_INLINE Chunk pairs() const { return {queries().address + Chunk::kSlabBytes}; }
   MORAY_INLINE int my_token(int half) const { return 16 * warp + lane / 4 + 8 * half; }
@@ -129,52 +128,77 @@ struct Solver {
 
 #pragma unroll
     for (int square = 0; square < kChunk / 16; ++square) {
-      uint32_t own_pairs[4];
+      uint32_t own_overlaps[4] = {}, own_pairs[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int half = i % 2, octet = 2 * square + i / 2, mine = my_token(half), other = 8 * octet + lane % 4 * 2;
-        const float2 totals = of_tokens(shared.totals, octet, lane), betas = of_tokens(shared.betas, octet, lane);
-        const float2 scales = of_tokens(shared.key_scales, octet, lane);
-        // The overlaps take the later tokens, and the pairs the earlier, so one power serves both.
-        const float2 decays{exp2_fast(-fabsf(totals.x - shared.totals[mine])),
-                            exp2_fast(-fabsf(totals.y - shared.totals[mine]))};
+        if (square > warp) break;
+        const int half = i % 2, octet = 2 * square + i / 2, t = my_token(half), s = 8 * octet + lane % 4 * 2;
+        const float2 totals = of_tokens(shared.totals, octet, lane), scales = of_tokens(shared.key_scales, octet, lane);
+        const float2 decays{s <= t ? exp2_fast(fminf(shared.totals[t] - totals.x, 0)) : 0,
+                            s < t ? exp2_fast(fminf(shared.totals[t] - totals.y, 0)) : 0};
         const float *by_key = of_keys[octet] + 2 * half, *by_query = of_queries[octet] + 2 * half;
-        store_as(&shared.overlaps[mine][other], float2{by_key[0] * decays.x * betas.x * scales.x * key_scales[half],
-                                                       by_key[1] * decays.y * betas.y * scales.y * key_scales[half]});
-        own_pairs[i] = pack(other <= mine ? by_query[0] * decays.x * query_scales[half] : 0,
-                            other < mine ? by_query[1] * decays.y * query_scales[half] : 0);
+        const float strength = shared.betas[t] * key_scales[half];
+        const float2 overlap{by_key[0] * decays.x * scales.x * strength, by_key[1] * decays.y * scales.y * strength};
+        if (square == warp) store_as(&shared.diagonal[t][s % 16], overlap);
+        own_overlaps[i] = pack<__half>(overlap.x, overlap.y);
+        own_pairs[i] = pack(by_query[0] * decays.x * query_scales[half], by_query[1] * decays.y * query_scales[half]);
       }
+      if (square < warp) overlaps().store(own_overlaps, 16 * warp, 16 * square, lane);
       pairs().store(own_pairs, 16 * warp, 16 * square, lane);
     }
   }
 
-  template <int First, int End>
-  MORAY_INLINE void substitute(float (&column)[kChunk]) const {
+  // Puts the inverse of the warp's own square in that square's place. A lane finds one column, by substitution.
+  MORAY_INLINE void invert_diagonal() const {
+    __syncwarp();
+    if (lane >= 16) return;
+    float column[16];
 #pragma unroll
-    for (int s = First; s < End; ++s) {
+    for (int t = 0; t < 16; ++t) {
+      column[t] = t == lane;
 #pragma unroll
-      for (int quad = (s + 1) / 4; quad < kChunk / 4; ++quad) {
-        const float4 overlaps = load_as<float4>(&shared.overlaps[s][4 * quad]);
+      for (int s = 0; s < t; ++s) column[t] -= shared.diagonal[16 * warp + t][s] * column[s];
+    }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (4 * quad + i > s) column[4 * quad + i] -= (&overlaps.x)[i] * column[s];
-        }
-      }
+    for (int t = 0; t < 16; ++t) {
+      const uint32_t address = overlaps().at(16 * warp + t, 16 * warp + lane) + lane % 8 * 2;
+      *static_cast<__half*>(__cvta_shared_to_generic(address)) = __float2half(column[t]);
     }
   }
 
-  // A thread finds one column, by forward substitution in float32.
+  // sums += operand times the transpose of a square of overlaps().
+  MORAY_INLINE void multiply_square(float (&sums)[2][4], const uint32_t (&operand)[4], int row, int column) const {
+    uint32_t square[4];
+    overlaps().load(square, 16 * row, 16 * column, lane);
+    mma<__half>(sums[0], operand, square[0], square[2]), mma<__half>(sums[1], operand, square[1], square[3]);
+  }
+
+  // The same substitution, a square at a time, on the tensor cores. A warp finds 16 columns, and holds them as rows.
   MORAY_INLINE void invert() const {
-    const int s = threadIdx.x;
-    float column[kChunk];
+    uint32_t found[kChunk / 16][4] = {};
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) column[t] = t == s ? shared.betas[s] : 0;
-    if (warp == 0) substitute<0, 32>(column);  // the other warp's columns start with 32 zeros
-    substitute<32, kChunk>(column);
+    for (int row = 0; row < kChunk / 16; ++row) {
+      if (row == warp) overlaps().load_transposed(found[row], 16 * row, 16 * row, lane);
+      if (row > warp) {
+        float known[2][4] = {}, sums[2][4] = {};
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      *static_cast<bf16*>(__cvta_shared_to_generic(inverse().at(t, s) + s % 8 * 2)) =
-          __float2bfloat16(column[t] * shared.key_scales[t]);
+        for (int column = 0; column < row; ++column) multiply_square(known, found[column], row, column);
+        uint32_t negated[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) negated[i] = pack<__half>(-known[i / 2][i % 2 * 2], -known[i / 2][i % 2 * 2 + 1]);
+        multiply_square(sums, negated, row, row);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) found[row][i] = pack<__half>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+      }
+      uint32_t scaled[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 entry = unpack<__half>(found[row][i]),
+                     scales = of_tokens(shared.key_scales, 2 * row + i / 2, lane);
+        const float beta = shared.betas[my_token(i % 2)];
+        scaled[i] = pack(entry.x * scales.x * beta, entry.y * scales.y * beta);
+      }
+      inverse().store_transposed(scaled, 16 * row, 16 * warp, lane);
     }
   }
 };
@@ -192,8 +216,9 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 3) delta_solve_kernel(const
   solver.fetch(chunk.row.first_token + chunk.first, chunk.row.length - chunk.first, head);
   __syncthreads();
   solver.pair_tokens();
+  solver.invert_diagonal();
   __syncthreads();
-  if (threadIdx.x < kChunk) solver.invert();
+  solver.invert();
   __syncthreads();
 #pragma unroll
   for (int i = threadIdx.x; i < Chunk::kSlabBytes / 16; i += kWarpgroupThreads) {

@@ -96,6 +96,7 @@ struct CombineArguments {
 };
 
 // Adds a token's results in a fixed order, and clears the counts for the next layer.
+template <int AtOnce>
 __global__ void __launch_bounds__(128) combine_kernel(CombineArguments p) {
   begin_short_kernel();
   const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
@@ -105,11 +106,16 @@ __global__ void __launch_bounds__(128) combine_kernel(CombineArguments p) {
   }
   if (column >= p.width) return;
   Octet total = p.shared.data ? Octet::load(p.shared[token] + column).times(p.gates ? p.gates[token] : 1) : Octet{};
-#pragma unroll 4
-  for (int assignment = token * p.choices; assignment < (token + 1) * p.choices; ++assignment) {
-    const Octet result = Octet::load(p.results[assignment] + column);
+  for (int first = token * p.choices, end = first + p.choices; first < end; first += AtOnce) {
+    uint4 results[AtOnce];
+    float weights[AtOnce];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) total[i] += p.weights[assignment] * result[i];
+    for (int i = 0; i < AtOnce; ++i) {
+      results[i] = first + i < end ? load_as<uint4>(p.results[first + i] + column) : uint4{};
+      weights[i] = first + i < end ? p.weights[first + i] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * AtOnce; ++i) total[i % 8] += weights[i / 8] * Octet::from(results[i / 8])[i % 8];
   }
   total.store(p.out[token] + column);
 }
@@ -171,7 +177,9 @@ void combine(Tensor results, Tensor weights, MaybeTensor shared, MaybeTensor gat
       int(counts.numel()),
       flat<int>(counts, "counts", 0),
       flat<int>(random_draw, "random_draw", 1)};
-  launch(combine_kernel, dim3(tokens, ceil_div(width, 8 * 128)), 128, 0, arguments);
+  // A few tokens wait for each trip to memory; many need the registers for more threads.
+  launch(tokens <= 256 && choices > 4 ? combine_kernel<12> : combine_kernel<4>, dim3(tokens, ceil_div(width, 8 * 128)),
+         128, 0, arguments);
 }
 
 }  // namespace moray
