@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # Past the last of these a step keeps the GPU busy for longer than the host takes to launch it.
-_PROMPT_STEP_TOKENS = (16, 32, 64, 96, 128, *range(192, 512, 64), *range(512, 1537, 128))
+_PROMPT_STEP_TOKENS = (16, 32, 64, 96, 128, *range(192, 1537, 64))
 # An empty row costs far less than an empty token, so these can be far apart.
-_ROWS_BESIDE_ONE_PROMPT = (0, 8, 32, 64, 128, 256, 512)
-_ROWS_BESIDE_PROMPTS = (32, 128, 512, 1024)
+_ROWS_BESIDE_ONE_PROMPT = (0, 8, 16, 32, 64, 128)
+_ROWS_BESIDE_PROMPTS = (32, 128, 256, 512, 1024)
 _FEWEST_PREFILL_ROWS, _TOKENS_A_PREFILL_ROW = 8, 64
 
 

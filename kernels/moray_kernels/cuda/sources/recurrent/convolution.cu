@@ -55,6 +55,11 @@ __global__ void __launch_bounds__(kThreads) convolve_decode_kernel(Arguments p) 
   // In a large batch a thread serves several rows, since its weights are more bytes than one row's data.
   for (int token = blockIdx.y; token < p.decode_rows; token += gridDim.y) {
     const int next_slot = p.slots[min(token + int(gridDim.y), p.decode_rows - 1)];
+    if (slot == 0) {  // an empty row gets zeros, and costs no more
+      store_as(p.out[token] + channel, uint4{});
+      slot = next_slot;
+      continue;
+    }
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) filter.window[i] = load_as<uint4>(p.kept(slot, i) + channel);
     filter.push(load_as<uint4>(p.x[token] + channel)).store(p.out[token] + channel);
