@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LLAMA_CPP ?= .conformance/llama.cpp/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 
-.PHONY: fuzz soak check-extras check-install run test lint protos install accuracy conformance conformance-agents conformance-clients conformance-gguf
+.PHONY: fuzz soak check-extras check-install run test lint protos install accuracy conformance conformance-agents conformance-clients conformance-eagle3 conformance-gguf
 
 run: $(INSTALLED)
 	$(BIN)/moray generate "$(PROMPT)" --model $(MODEL) --temperature 0 --max-tokens 200
@@ -33,10 +33,14 @@ accuracy: $(INSTALLED)
 protos:
 	$(BIN)/python protos/generate.py
 
-conformance: conformance-clients conformance-agents conformance-gguf
+conformance: conformance-clients conformance-agents conformance-gguf conformance-eagle3
 
 conformance-agents: $(INSTALLED)
 	$(BIN)/python -m conformance.agents $(ARGS)
+
+conformance-eagle3: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .conformance/speculators --requirement conformance/requirements/speculators.txt
+	PYTHONPATH=.conformance/speculators $(BIN)/python -m pytest conformance/eagle3 $(ARGS)
 
 conformance-gguf: $(INSTALLED) $(LLAMA_CPP)/llama-server
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/python -m pytest -s conformance/llama_cpp $(ARGS)

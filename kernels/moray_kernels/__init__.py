@@ -14,6 +14,7 @@ from moray_kernels.caches import (
     CacheShape,
     DeltaNetShape,
     MambaShape,
+    features_layout,
 )
 from moray_kernels.operations import Operations
 from moray_kernels.options import KernelError, KernelOptions
@@ -65,6 +66,7 @@ __all__ = [
     "build_kernels",
     "check_gpu_limits",
     "create_operations",
+    "features_layout",
 ]
 
 

@@ -46,6 +46,8 @@ class AttentionShape:
     scale: float
     window: int | None = None
     """How many tokens a query sees, its own included. Position `p` is kept in a ring, at `p % places`."""
+    skips_first: bool = False
+    """For a draft head, which has no window: only position 0 sees position 0. The CUDA kernels lack it."""
 
     def ring_places(self, options: KernelOptions) -> int | None:
         return self.window and self.window + options.drafts
@@ -104,6 +106,11 @@ class DeltaNetShape(RecurrentShape):
 
     def _input_dtype(self, options: KernelOptions) -> torch.dtype:
         return torch.float32  # What waits is a computed delta, which a narrower type would round.
+
+
+def features_layout(width: int, options: KernelOptions) -> CacheLayout:
+    """For `Operations.shift_features`."""
+    return CacheLayout(False, {"features": ((1 + options.drafts, width), options.dtype)})
 
 
 CacheShape = AttentionShape | MambaShape | DeltaNetShape

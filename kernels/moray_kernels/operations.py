@@ -171,6 +171,16 @@ class Operations(ABC):
         before scaling, and its step is `softplus(a + dt_bias)`.
         """
 
+    def shift_features(self, x: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """For each token, the `x` of the token before it in its sequence; zeros if its row has no state.
+
+        `cache["features"]` is a ring of `1 + drafts`, with position `p` at `p % places`. A row reads the one
+        before it, and then writes all its own, or the last that fit. This version waits for the device.
+        """
+        from moray_kernels.reference.cursors import shift_features
+
+        return shift_features(x, cache, batch)
+
     @abstractmethod
     def norm_then_gate(
         self, y: Tensor, gate: Tensor, weight: Tensor, epsilon: float, out: Tensor | None = None

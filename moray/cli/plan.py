@@ -96,7 +96,9 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     fitting = [entry for entry in entries if "flags" in entry]
     useful = [entry for entry in fitting if entry["flags"]["max_model_len"] >= min(longest, _USEFUL_LENGTH)]
     command = _command(settings, (useful or fitting[::-1])[0]["flags"]) if fitting else None
-    return {"model": settings.model, "hardware": hardware, "plans": entries, "command": command}
+    report = {"model": settings.model, "hardware": hardware, "plans": entries, "command": command}
+    could_draft = bool(command) and not settings.speculative_config and settings.load_format != "dummy"
+    return report | {"unused_mtp_head": could_draft and checkpoint.has_mtp_head()}
 
 
 def _hardware(settings: ServerSettings, card_bytes: int | None) -> tuple[str, int | None, int]:
@@ -173,6 +175,8 @@ def format_report(report: dict[str, Any]) -> str:
     for entry in report["plans"]:
         if "refusal" in entry:
             lines.append(f"Not at --tensor-parallel-size {entry['tensor_parallel_size']}: {entry['refusal']}")
+    if report["unused_mtp_head"]:
+        lines.append("It has an MTP head, which is not counted. --speculative-config can use it on CPU.")
     if report["command"]:
         lines.append(f"Use: {report['command']}")
     return "\n".join(lines)

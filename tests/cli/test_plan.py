@@ -158,6 +158,15 @@ def test_memory_sizes():
             plan._memory_size(text)
 
 
+def test_it_says_when_a_checkpoint_has_a_draft_head():
+    for name, has_head in (
+        ("nemotron-3.5-lightning-30b-a3b-nvfp4", True),
+        ("nemotron-3-nano-30b-a3b-nvfp4", False),
+    ):
+        report = report_of(REAL_CONFIGS / name, 80 * GIB, tensor_parallel_size=1)
+        assert ("MTP head" in plan.format_report(report)) == has_head
+
+
 def test_drafts_are_refused_on_a_card_and_kept_in_the_command_for_a_cpu(tmp_path):
     folder, config = (
         write_checkpoint(tmp_path, "falcon-h1"),

@@ -59,6 +59,8 @@ def _attend_to_last(q: Tensor, keys: Tensor, values: Tensor, layer: Attention) -
     key_index = torch.arange(len(keys), device=q.device)
     distance = key_index[-len(q) :, None] - key_index
     scores = scores.masked_fill((distance < 0) | (distance >= (shape.window or len(keys))), -torch.inf)
+    if shape.skips_first:
+        scores = scores.masked_fill((key_index == 0) & (distance > 0), -torch.inf)
     if layer.sinks is not None:
         sinks = layer.sinks.view(shape.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
         scores = torch.cat((scores, sinks), dim=-1)

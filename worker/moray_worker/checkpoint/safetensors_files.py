@@ -23,6 +23,7 @@ IGNORED_SUFFIXES = (
 _STORED_TYPES: dict[torch.dtype, tuple[str, ...]] = {
     torch.uint8: ("U8",),
     torch.int32: ("I32",),
+    torch.int64: ("I64",),
     torch.float8_e4m3fn: ("F8_E4M3",),
 }
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(.*)")
@@ -62,6 +63,9 @@ class SafetensorsSource(Source):
         self._mapped: dict[Path, Any] = {}
         self._touched_bytes = 0
         self._entries: dict[str, _Entry] = {}
+        self.add_files(files, spellings)
+
+    def add_files(self, files: Sequence[Path], spellings: Spellings) -> None:
         for file in files:
             content = map_safetensors(file)
             for stored in content.keys():  # noqa: SIM118 (it is no dict)

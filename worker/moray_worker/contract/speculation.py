@@ -1,6 +1,7 @@
 """`--speculative-config`, in vLLM's spelling."""
 
-import re
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -10,12 +11,15 @@ SPECULATION = 'Speculative decoding, as JSON, such as `{"method": "ngram", "num_
 
 _LookupSize = Annotated[int, Field(ge=1, le=16)]
 _USUAL_SHORTEST, _USUAL_LONGEST = 3, 5
+_OTHER_NAMES = {"ngram_gpu": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp", "nemotron_h_mtp": "mtp"}
 
 
 class Speculation(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    method: Literal["ngram"]
+    method: Literal["ngram", "mtp", "eagle3"]
+    model: str | None = Field(default=None, min_length=1)  # Of `eagle3`: a folder or a Hugging Face name.
+    revision: str | None = Field(default=None, min_length=1)
     num_speculative_tokens: int = Field(ge=1, le=MAX_DRAFTS)
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] = ()  # First, last and drafts.
     prompt_lookup_min: _LookupSize | None = None
@@ -26,11 +30,19 @@ class Speculation(BaseModel):
     @field_validator("method", mode="before")
     @classmethod
     def _usual_name(cls, name: Any) -> Any:
-        return re.sub(r"^ngram_gpu$", "ngram", name) if isinstance(name, str) else name
+        return _OTHER_NAMES.get(name, name) if isinstance(name, str) else name
+
+    @field_validator("model")
+    @classmethod
+    def _absolute(cls, model: str | None) -> str | None:
+        """A rank may run in another folder."""
+        return str(Path(model).absolute()) if model and os.path.isdir(model) else model
 
     @model_validator(mode="after")
     def _check(self) -> "Speculation":
         most, forced = self.num_speculative_tokens, self.synthetic_acceptance_length
+        if (self.method == "eagle3") != (self.model is not None):
+            raise ValueError("eagle3 needs its drafter as `model`, and no other method takes one")
         if not self.lookup_sizes:
             raise ValueError("prompt_lookup_min must be at most prompt_lookup_max")
         if (self.rejection_sample_method == "synthetic") != (forced is not None):

@@ -7,9 +7,11 @@ from typing import Any
 
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings, HubOptions
+from moray_worker.contract.speculation import Speculation
 from moray_worker.describe.config import Config, read_json
 from moray_worker.describe.download import download_metadata, download_weights
-from moray_worker.describe.families.registry import describe
+from moray_worker.describe.eagle3 import describe_eagle3
+from moray_worker.describe.families.registry import MTP_HEADS, describe
 from moray_worker.describe.gguf.files import Gguf, read_gguf
 from moray_worker.describe.gguf.hub import open_hub_gguf
 from moray_worker.describe.gguf.tokenizer import tokenizer_definition
@@ -17,12 +19,13 @@ from moray_worker.describe.gguf.translation import config_of, generation_config_
 from moray_worker.describe.mapping import map_safetensors
 from moray_worker.describe.quantization import Quantization, gguf_quantization
 from moray_worker.describe.quantizers import read_quantization
-from moray_worker.describe.spec import ModelSpec
+from moray_worker.describe.spec import Eagle3Spec, ModelSpec, MtpSpec
 from moray_worker.describe.text_config import text_config
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _USUAL_HUB = HubOptions()
+_MTP_PREFIX = "mtp."
 
 # Chat turns end with this token, which these families' configs leave out.
 _END_OF_TURN, _CHATML_FAMILIES = "<|im_end|>", ("falcon_h1", "qwen3")
@@ -44,6 +47,10 @@ class Checkpoint:
     gguf: Gguf | None = None
     commit: str | None = None
     """Of a model that was named as on the Hub."""
+    drafter: MtpSpec | Eagle3Spec | None = None
+    """The head that --speculative-config asks for."""
+    drafter_folder: Path | None = None
+    """Of one that is no part of the model's own files."""
 
     @property
     def folder(self) -> Path:
@@ -54,7 +61,22 @@ class Checkpoint:
         """Whether they are all on this machine."""
         if self.gguf:
             return Path(self.location).is_file()
-        return all((self.folder / name).is_file() for name in _weight_file_names(self.folder))
+        folders = filter(None, (self.folder, self.drafter_folder))
+        return all((folder / name).is_file() for folder in folders for name in _weight_file_names(folder))
+
+    def has_mtp_head(self) -> bool:
+        """By the tensors' names, or by the config where those are not on this machine."""
+        if self.gguf or self.model_type not in MTP_HEADS:
+            return False
+        if (self.folder / _INDEX_FILE).exists():
+            names = Config(read_json(self.folder / _INDEX_FILE)).section("weight_map").fields.keys()
+        elif (self.folder / _SINGLE_FILE).exists():
+            names = map_safetensors(self.folder / _SINGLE_FILE, "numpy").keys()
+        else:
+            return bool(
+                self.config.get("mtp_num_hidden_layers") or self.config.get("num_nextn_predict_layers")
+            )
+        return any(name.startswith(_MTP_PREFIX) for name in names)
 
     def tokenizer_definition(self) -> str | None:
         """The text of a tokenizer.json, if the model has a tokenizer."""
@@ -124,7 +146,44 @@ def open_model(settings: EngineSettings, *, weights: bool = True) -> Checkpoint:
     checkpoint = open_checkpoint(
         settings.model, weights=weights, hub=settings.hub, overrides=settings.hf_overrides
     )
-    return checkpoint.under_flags(settings.load_format, settings.quantization)
+    checkpoint = checkpoint.under_flags(settings.load_format, settings.quantization)
+    if not speculation or speculation.method == "ngram":
+        return checkpoint
+    if checkpoint.gguf:
+        raise StartupError(f"{speculation.method} needs a safetensors checkpoint; with GGUF, use ngram")
+    if speculation.method == "mtp":
+        return _with_mtp(checkpoint, dummy)
+    return _with_eagle3(
+        checkpoint, speculation, settings.hub._replace(revision=speculation.revision), weights
+    )
+
+
+def _with_mtp(checkpoint: Checkpoint, dummy: bool) -> Checkpoint:
+    if not (checkpoint.model_type in MTP_HEADS if dummy else checkpoint.has_mtp_head()):
+        raise StartupError(
+            f"{checkpoint.location} has no MTP head; use ngram or eagle3 in --speculative-config"
+        )
+    spec, spellings = checkpoint.spec, checkpoint.spec.spellings
+    unread = tuple(prefix for prefix in spellings.unread if prefix != _MTP_PREFIX)
+    spec = replace(spec, spellings=replace(spellings, unread=unread))
+    return replace(checkpoint, spec=spec, drafter=MTP_HEADS[checkpoint.model_type](checkpoint.config, spec))
+
+
+def _with_eagle3(
+    checkpoint: Checkpoint, speculation: Speculation, hub: HubOptions, weights: bool
+) -> Checkpoint:
+    name, spec = str(speculation.model), checkpoint.spec
+    if not (folder := Path(name).expanduser().absolute()).is_dir():
+        if name.startswith(("/", ".", "~")):
+            raise StartupError(f"--speculative-config: there is no folder {name}")
+        folder = download_metadata(name, hub)
+        if weights:
+            download_weights(name, _weight_file_names(folder), hub._replace(revision=folder.name))
+    config = Config(read_json(folder / "config.json"), f"{name}: config.json")
+    drafter = describe_eagle3(config, spec, checkpoint.config.count("num_hidden_layers", len(spec.blocks)))
+    for file in weight_files(folder) if weights else ():
+        map_safetensors(file, "numpy")
+    return replace(checkpoint, drafter=drafter, drafter_folder=folder)
 
 
 def inspect_checkpoint(settings: EngineSettings) -> Checkpoint:

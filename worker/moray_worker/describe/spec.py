@@ -1,7 +1,8 @@
 """A whole model as plain data: its blocks, their sizes, and the names of their tensors. Loads no torch."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 EXPERT = "{expert}"
@@ -77,6 +78,8 @@ class AttentionSpec:
     """Of each head of the queries, and of the keys."""
     gated: bool = False
     """Whether `query` has, after each head's rows, as many again for the gate of that head's output."""
+    skips_first: bool = False
+    """Whether position 0 is hidden from the others, as in a draft head."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,3 +226,47 @@ class ModelSpec:
     def final_norm_multiplier(self) -> float:
         """The head's multiplier goes into the norm before it, so that a tied head can share the table."""
         return self.head.multiplier / (self.embedding.multiplier if self.tied else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpSpec:
+    """Its first block reads `projection([embedding_norm(embedding); hidden_norm(the model's output)])`."""
+
+    model: ModelSpec
+    """The model's own, but for two blocks and a final norm."""
+    embedding_norm: str
+    hidden_norm: str
+    projection: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Spec:
+    """Its first block reads `[norm(embedding); hidden_norm(features)]`, and adds to the features."""
+
+    model: ModelSpec
+    taps: tuple[int, ...]
+    """The model's blocks whose inputs, end to end and projected, are the features. If none, its output is."""
+    feature_norms: tuple[str, ...]
+    """Before the projection: none, one for all the taps together, or one for each."""
+    projection: Linear
+    hidden_norm: str
+    normed_residual: bool
+    """Whether the first block adds to `hidden_norm(features)` instead."""
+    normed_feedback: bool
+    """Whether the next draft's features are taken after the final norm."""
+    draft_vocab_size: int
+    token_offsets: str
+    """Row `i` of its head is token `i + token_offsets[i]`."""
+    has_embedding: bool = True
+    has_head: bool = True
+    has_offsets: bool = True
+
+    def as_stored(self, has: Callable[[str], bool]) -> "Eagle3Spec":
+        """An embedding that its files lack is the model's. So is a head, if it would have every token."""
+        is_short = self.draft_vocab_size < self.model.vocab_size
+        return replace(
+            self,
+            has_embedding=has(self.model.embedding.weight),
+            has_head=is_short or has(self.model.head.weight),
+            has_offsets=is_short or has(self.token_offsets),
+        )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moray_kernels import Operations
 from moray_worker.execution.cache_moves import CacheMoves
+from moray_worker.execution.drafting.drafters import Drafter, GuessDrafter, HeadDrafter
 from moray_worker.execution.drafting.rows import WideRows
 from moray_worker.execution.model_pass import ModelPass
 from moray_worker.execution.prompt_scores import PromptScores
@@ -39,6 +40,9 @@ class Runner:
             whole = self._own_logits.new_empty((rows, vocabulary.padded_size))
             self._split = SplitLogits(vocabulary, group, self._sampler, whole)
         self._logprobs: Tensor | None = None  # From `forward` to `sample`, for the rows that want them.
+        self.drafter: Drafter = (
+            HeadDrafter(model.drafter, caches.drafter, self._draw_drafts) if model.drafter else GuessDrafter()
+        )
         self._wide: WideRows | None = None  # From `forward` to `sample`, in a step with drafts.
         self._moves = CacheMoves(model, limits, caches)
         self._forces_acceptance = bool(limits.speculation and limits.speculation.synthetic_acceptance_length)
@@ -54,7 +58,7 @@ class Runner:
         self._apply_changes(plan)
         if plan.capacity.width > 1:
             self._wide = WideRows(plan, self._words)
-            self._wide.tokens[:, 1:] = self._wide.guessed_drafts(self.model_pass.lengths)
+            self._wide.tokens[:, 1:] = self.drafter.propose(self._wide, self.model_pass)
             if plan.lengths.whole_rows and self.group.rank == 0:
                 self._staging.download_drafts(self._wide.tokens)
         hidden = self._hidden_of_samples(plan)
@@ -103,6 +107,11 @@ class Runner:
 
     def run_alone(self, plan: Plan) -> None:
         self.sample(plan, self.forward(plan)).wait()
+
+    def _draw_drafts(self, own_logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        if self._split:
+            return self._split.draw_together(own_logits, slots, positions)
+        return self._sampler.draw(own_logits[:, : self.model.vocab_size], slots, positions)
 
     def _apply_changes(self, plan: Plan) -> None:
         words, spans, model_pass, put = self._words, plan.spans, self.model_pass, self.operations.put

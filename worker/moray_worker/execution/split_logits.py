@@ -37,7 +37,7 @@ class SplitLogits:
     ) -> Tensor:
         if len(whole_rows) == len(own):
             return self._draw_on_first_rank(gathered, slots, positions)
-        tokens = self._draw_together(own, slots, positions)
+        tokens = self.draw_together(own, slots, positions)
         if len(whole_rows):
             chosen = (each.index_select(0, whole_rows) for each in (gathered, slots, positions))
             tokens[whole_rows] = self._draw_on_first_rank(*chosen)
@@ -49,7 +49,7 @@ class SplitLogits:
             return self._group.broadcast(self._sampler.draw(logits, slots, positions))
         return self._group.broadcast(torch.empty_like(slots))
 
-    def _draw_together(self, own: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def draw_together(self, own: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         if tokens := self._vocabulary.own_tokens:
             candidates = self._sampler.draw_shard(own[:, : len(tokens)], tokens.start, slots, positions)
         else:  # A small vocabulary can leave the last ranks nothing but padding.

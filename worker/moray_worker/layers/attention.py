@@ -19,7 +19,12 @@ class AttentionShard(BranchShard):
         self.spec, size = spec, spec.head_size
         heads, kv_heads = share.heads(spec.heads, spec.kv_heads, self.name)
         self.shape = AttentionShape(
-            heads=len(heads), kv_heads=len(kv_heads), head_size=size, scale=spec.scale, window=spec.window
+            heads=len(heads),
+            kv_heads=len(kv_heads),
+            head_size=size,
+            scale=spec.scale,
+            window=spec.window,
+            skips_first=spec.skips_first,
         )
         rows_each = 2 * size if spec.gated else size  # All the queries come first, then any gates.
         starts = (head * rows_each + part for part in range(0, rows_each, size) for head in heads)

@@ -33,6 +33,8 @@ class Share:
     block: int = 0
     """The index of the block that is being divided."""
     latent_width: int | None = None
+    input_width: int | None = None
+    """Of what the first product reads, if that is not `width`."""
 
     @property
     def width(self) -> int:
@@ -41,7 +43,8 @@ class Share:
 
     def by_rows(self, linear: Linear, total: int, rows: Runs, experts: int | None = None) -> Cut:
         encoding, (read, kept) = self.encoding_of(linear, experts), _covering(rows)
-        return Cut(linear, encoding, (total, self.width), read, range(self.width), experts, kept_rows=kept)
+        depth = self.input_width or self.width
+        return Cut(linear, encoding, (total, depth), read, range(depth), experts, kept_rows=kept)
 
     def by_columns(self, linear: Linear, total: int, columns: Runs, experts: int | None = None) -> Cut:
         encoding, (read, kept) = self.encoding_of(linear, experts), _covering(columns)

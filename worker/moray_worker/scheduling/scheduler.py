@@ -25,7 +25,7 @@ import structlog
 from moray_worker.contract.request import Ending, Logprobs, Output, PromptLogprobs, Reason, Request, Samples
 from moray_worker.scheduling.drafting.speculator import Offer, Speculator
 from moray_worker.scheduling.moves import Move, MoveKind
-from moray_worker.scheduling.plan import LAST_SAMPLED, REJECTED, Plan, PlanBuilder, Row
+from moray_worker.scheduling.plan import LAST_SAMPLED, Plan, PlanBuilder, Row
 from moray_worker.scheduling.pools import PAGE_TOKENS, Limits, Pool, pages_for
 from moray_worker.scheduling.prefix_cache.cache import Hit, PrefixCache
 from moray_worker.scheduling.priorities import Priorities
@@ -162,8 +162,8 @@ class Scheduler:
             ]
             output.prompt_logprobs.append(PromptLogprobs(sequence.id, positions.start, entries))
         draws: Iterable[tuple[int, tuple[SequenceState, int]]]
-        if step.offer and step.offer.width > 1:
-            draws = self._kept_draws(step.sampling, step.offer, samples.tokens)
+        if self.speculator and step.offer and step.offer.width > 1:
+            draws = self.speculator.kept_draws(step.sampling, step.offer, samples.tokens)
         else:
             draws = enumerate(zip(step.sampling, samples.tokens, strict=True))
         for row, (sequence, token) in draws:
@@ -188,27 +188,6 @@ class Scheduler:
                 output.endings.append(Ending(sequence.id, Reason.STOP if stopped else Reason.LENGTH))
                 self._end(sequence)
         return output
-
-    def _kept_draws(
-        self, sequences: list[SequenceState], offer: Offer, tokens: list[int]
-    ) -> list[tuple[int, tuple[SequenceState, int]]]:
-        """Counts each accepted draft as if it had had a step of its own."""
-        assert self.speculator
-        width, draws, outcomes = offer.width, [], []
-        for row, (sequence, drafts, limit) in enumerate(
-            zip(sequences, offer.drafts, offer.limits, strict=True)
-        ):
-            own = [at for at in range(row * width, (row + 1) * width) if tokens[at] != REJECTED]
-            draws += [(at, (sequence, tokens[at])) for at in own]
-            accepted = len(own) - 1
-            sequence.unsure -= limit
-            sequence.in_flight += accepted
-            if sequence.slot:
-                sequence.planned += accepted
-            if not sequence.ended:
-                outcomes.append((drafts, accepted))
-        self.speculator.note_outcomes(outcomes)
-        return draws
 
     def _widen(self, outline: _Outline, speculator: Speculator) -> None:
         """Drafts take only pages that no sequence has to give up."""

@@ -16,8 +16,9 @@ from moray_worker.checkpoint.reader import Reader
 from moray_worker.checkpoint.safetensors_files import SafetensorsSource
 from moray_worker.checkpoint.source import Source
 from moray_worker.contract.errors import StartupError
+from moray_worker.describe import eagle3
 from moray_worker.describe.metadata import Checkpoint, weight_files
-from moray_worker.describe.spec import Linear, MoeSpec
+from moray_worker.describe.spec import Eagle3Spec, Linear, MoeSpec
 from moray_worker.layers.block import Block
 from moray_worker.layers.collectives import Group
 from moray_worker.layers.kind import Target
@@ -38,6 +39,8 @@ def plan_ranks(checkpoint: Checkpoint, size: int, source: Source | None = None) 
     def encoding(linear: Linear, experts: int | None) -> Encoding:
         if linear == checkpoint.spec.embedding and checkpoint.quantization.method != "gguf":
             return Dense()
+        if linear.weight.startswith(eagle3.PREFIX):
+            return Dense()
         names = tensor_names(linear.weight, experts)
         stacked = experts is not None and isinstance(names, str)
         names = (names,) if isinstance(names, str) else names
@@ -49,7 +52,9 @@ def plan_ranks(checkpoint: Checkpoint, size: int, source: Source | None = None) 
             raise StartupError(f"every expert's {linear.weight} must be quantised alike")
         return encoding_of(schemes.pop())
 
-    return [ModelShard(Share(checkpoint.spec, encoding, rank, size)) for rank in range(size)]
+    return [
+        ModelShard(Share(checkpoint.spec, encoding, rank, size), checkpoint.drafter) for rank in range(size)
+    ]
 
 
 def open_weights(
@@ -63,11 +68,16 @@ def open_weights(
         source = GgufSource(checkpoint.gguf, checkpoint.config, checkpoint.spec.norm_offset)
     else:
         source = SafetensorsSource(weight_files(checkpoint.folder), checkpoint.spec.spellings)
+    if isinstance(drafter := checkpoint.drafter, Eagle3Spec):
+        if isinstance(source, SafetensorsSource) and checkpoint.drafter_folder:
+            source.add_files(weight_files(checkpoint.drafter_folder), drafter.model.spellings)
+        checkpoint = replace(checkpoint, drafter=drafter.as_stored(source.has))
     if checkpoint.spec.tied and source.has(checkpoint.spec.head.weight):
         # A head that is stored all the same may have been trained apart from the embedding.
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, tied=False))
     shards, kv_scales = plan_ranks(checkpoint, size, source), kv_scale_reads(checkpoint.spec, source)
-    source.check([*shards[0].reads(), *kv_scales])  # Rank 0 reads some of every tensor.
+    of_drafter = kv_scale_reads(drafter.model, source) if drafter else []  # It does without them.
+    source.check([*shards[0].reads(), *kv_scales, *of_drafter])  # Rank 0 reads some of every tensor.
     if kv_scales and options.fp8_kv_cache:
         shards = plan_ranks(replace(checkpoint, spec=with_kv_scales(checkpoint.spec, source)), size, source)
     return source, shards
@@ -106,6 +116,7 @@ def load_model(
         vocabulary=vocabulary,
         blocks=blocks,
         final_norm=shard.final_norm.load(target),
+        drafter=shard.drafter.load(target, vocabulary) if shard.drafter else None,
         weight_bytes=target.reader.loaded_bytes,
         slot_bytes=max(each.cache_bytes(operations.options, paged=False) for each in shards),
         page_bytes=max(each.cache_bytes(operations.options, paged=True) for each in shards),

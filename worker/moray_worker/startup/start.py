@@ -5,7 +5,7 @@ from dataclasses import replace
 import structlog
 import torch
 
-from moray_kernels import KernelError, KernelOptions, Operations, create_operations
+from moray_kernels import KernelError, KernelOptions, Operations, check_gpu_limits, create_operations
 from moray_kernels.cuda.host import check_host
 from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
@@ -41,6 +41,8 @@ def choose_device(settings: EngineSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
     try:
+        if settings.speculative_config:  # Before anything is downloaded.
+            check_gpu_limits((), KernelOptions(drafts=settings.speculative_config.num_speculative_tokens))
         check_host(settings.portable_kernels)
     except KernelError as error:
         raise StartupError(str(error)) from None
@@ -117,6 +119,10 @@ def _start(
         if speculation.synthetic_acceptance_length and settings.load_format != "dummy":
             log.warning("synthetic_acceptance_length accepts wrong drafts, so the output is not the model's")
         log.info("speculative decoding", drafts=speculation.summary())
+    elif group.rank == 0 and settings.load_format != "dummy" and checkpoint.has_mtp_head():
+        log.info(
+            "the checkpoint has an MTP head, which is not loaded; --speculative-config can use it on CPU"
+        )
     check_room_for_weights(settings, operations.device, memory.weight_bytes)
     replace(memory, working_bytes=0).limits()  # What cannot fit even so is refused before a long load.
     model = load_model(

@@ -1,5 +1,6 @@
 """Engines with drafts, and a drafter that is right or wrong as a test wishes."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -70,3 +71,35 @@ def assert_same(replies, expected):
 
 def generate_on_poison(engine, requests, **options):
     return generate(engine, requests, before_step=lambda: poison_free_memory(engine), **options)
+
+
+def watch_drafts(engine, truths, right=0.7):
+    """Notes each row's request, position, drafts and logits. A random head is hardly ever right, so the model
+    is then given drafts from `truths` instead.
+    """
+    drafter, seen, logits, rng = engine.runner.drafter, [], [], random.Random(0)
+    draw, propose = drafter._draw, drafter.propose
+    drafter._draw = lambda own, *rest: (logits.append(own[:, :323].clone()), draw(own, *rest))[1]
+
+    def watched(rows, cursors):
+        logits.clear()
+        drafts, owners = (
+            propose(rows, cursors),
+            {each.slot: each.id for each in engine.scheduler.running.values()},
+        )
+        for row, slot in enumerate(rows.slots.tolist()):
+            number, position = owners[slot], int(cursors.lengths[slot])
+            seen.append((number, position, drafts[row].tolist(), torch.stack([each[row] for each in logits])))
+            for at, token in enumerate(truths[number][position + 1 : position + rows.width]):
+                drafts[row, at] = token if rng.random() < right else drafts[row, at]
+        return drafts
+
+    drafter.propose = watched
+    return seen
+
+
+def check_draft_logits(oracle, truths, seen):
+    assert len(seen) >= 3
+    for number, position, drafts, logits in seen:
+        expected = oracle.draft_logits(truths[number][: position + 1], drafts)
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)

@@ -15,6 +15,7 @@ from moray_worker.describe.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpSpec,
     Spellings,
 )
 
@@ -36,6 +37,25 @@ def describe(config: Config) -> ModelSpec:
     renames = (r"^model\.", "backbone."), (r"\.embedding\.", ".embeddings.")
     spellings = Spellings(renames, unread=("mtp.",), may_stack_experts=True)
     return replace(spec, spellings=spellings)
+
+
+def describe_mtp(config: Config, model: ModelSpec) -> MtpSpec:
+    config.expect(num_nextn_predict_layers=1, mtp_hybrid_override_pattern="*E")
+    field = "mtp_layers_block_type"
+    if config.get(field) and [_BODIES[kind] for kind in config.choices(field, _BODIES)] != [_attention, _moe]:
+        raise config.refusal(field, "is supported only as attention and then moe")
+    first, second = "mtp.layers.0", "mtp.layers.1"
+    attention = replace(conventions.attention(config, f"{first}.mixer", rope=None), skips_first=True)
+    blocks = (
+        BlockSpec(f"{first}.norm.weight", MixerSpec((attention,))),
+        BlockSpec(f"{second}.norm.weight", _moe(config, f"{second}.mixer")),
+    )
+    return MtpSpec(
+        model=replace(model, blocks=blocks, final_norm=f"{second}.final_layernorm.weight"),
+        embedding_norm=f"{first}.enorm.weight",
+        hidden_norm=f"{first}.hnorm.weight",
+        projection=Linear.of(f"{first}.eh_proj"),
+    )
 
 
 def _mamba(config: Config, module: str) -> MixerSpec:

@@ -15,6 +15,7 @@ from moray_worker.describe.spec import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpSpec,
     Spellings,
 )
 
@@ -31,6 +32,22 @@ def describe(config: Config) -> ModelSpec:
     unread = "model.visual.", "model.language_model.visual.", "mtp."
     spellings = Spellings((any_root,), unread, may_stack_experts=True)
     return replace(spec, norm_offset=1, spellings=spellings)
+
+
+def describe_mtp(config: Config, model: ModelSpec) -> MtpSpec:
+    config.expect(mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
+    layer = "mtp.layers.0"
+    attention = replace(_attention(config, layer), skips_first=True)
+    blocks = (
+        BlockSpec(f"{layer}.input_layernorm.weight", MixerSpec((attention,))),
+        BlockSpec(f"{layer}.post_attention_layernorm.weight", _feed_forward(config, f"{layer}.mlp")),
+    )
+    return MtpSpec(
+        model=replace(model, blocks=blocks, final_norm="mtp.norm.weight"),
+        embedding_norm="mtp.pre_fc_norm_embedding.weight",
+        hidden_norm="mtp.pre_fc_norm_hidden.weight",
+        projection=Linear.of("mtp.fc"),
+    )
 
 
 def _blocks(config: Config, root: str) -> Iterator[BlockSpec]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from moray_worker.contract.errors import StartupError
 from moray_worker.describe.config import Config
 from moray_worker.describe.families import falcon_h1, gpt_oss, granite, llama, nemotron_h, qwen
-from moray_worker.describe.spec import ModelSpec
+from moray_worker.describe.spec import ModelSpec, MtpSpec
 
 _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "falcon_h1": ("FalconH1ForCausalLM", falcon_h1.describe),
@@ -18,6 +18,10 @@ _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen.describe),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen.describe),
     "qwen3_next": ("Qwen3NextForCausalLM", qwen.describe),
+}
+MTP_HEADS: dict[str, Callable[[Config, ModelSpec], MtpSpec]] = {
+    "nemotron_h": nemotron_h.describe_mtp,
+    **{name: qwen.describe_mtp for name, (_, family) in _FAMILIES.items() if family is qwen.describe},
 }
 
 

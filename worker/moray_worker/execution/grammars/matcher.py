@@ -32,6 +32,7 @@ class Matcher:
         self.problem: str | None = None
         self.missed_a_step = False
         self.looks_unanswered = 0
+        self._is_looking = False
         self._masks_ahead = memoryview(b"")  # One after each draft that the grammar allows.
         self._debt = 0.0
         job.add(self)
@@ -59,7 +60,10 @@ class Matcher:
     def look_ahead(self, drafts: list[int]) -> None:
         """Asks for the masks that would follow each of these tokens."""
         self._masks_ahead = memoryview(b"")
-        if drafts and not self.is_slow:
+        self._is_looking = (
+            bool(drafts) and self._debt < _MOST_DEBT_SECONDS / 2
+        )  # Drafts must not make it slow.
+        if self._is_looking:
             self.looks_unanswered += 1
             self.job.ask(self, array("i", drafts), DRAFTS)
 
@@ -83,7 +87,7 @@ class Matcher:
             self.mask = memoryview(payload)[COST.size :]
             return
         self.looks_unanswered -= 1
-        if not self.looks_unanswered and self.mask is not None:  # Or they are for a step that has gone.
+        if self._is_looking and not self.looks_unanswered:  # Or they are for a step that has gone.
             self._masks_ahead = memoryview(payload)[COST.size :]
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from moray_worker.contract.speculation import Speculation
 from moray_worker.scheduling.drafting.ngram import NgramIndex
 from moray_worker.scheduling.drafting.widths import WidthChooser
-from moray_worker.scheduling.plan import DRAFT_STOPS, guess_words
+from moray_worker.scheduling.plan import DRAFT_STOPS, REJECTED, guess_words
 from moray_worker.scheduling.sequence import SequenceState
 
 
@@ -58,6 +58,26 @@ class Speculator:
             stops = [*islice(sequence.stops, DRAFT_STOPS), *[-1] * DRAFT_STOPS][:DRAFT_STOPS]
             offer.words.extend((limit, len(sequence.tokens), *stops, *(guess[:count] or [0] * count)))
         return offer
+
+    def kept_draws(
+        self, sequences: list[SequenceState], offer: Offer, tokens: list[int]
+    ) -> list[tuple[int, tuple[SequenceState, int]]]:
+        """Each one's place in `tokens`, owner and token. An accepted draft counts as a step of its own."""
+        width, draws, outcomes = offer.width, [], []
+        for row, (sequence, drafts, limit) in enumerate(
+            zip(sequences, offer.drafts, offer.limits, strict=True)
+        ):
+            own = [at for at in range(row * width, (row + 1) * width) if tokens[at] != REJECTED]
+            draws += [(at, (sequence, tokens[at])) for at in own]
+            accepted = len(own) - 1
+            sequence.unsure -= limit
+            sequence.in_flight += accepted
+            if sequence.slot:
+                sequence.planned += accepted
+            if not sequence.ended:
+                outcomes.append((drafts, accepted))
+        self.note_outcomes(outcomes)
+        return draws
 
     def note_outcomes(self, outcomes: Sequence[tuple[int, int]]) -> None:
         """How many drafts each row of a step had, and how many of them it kept."""

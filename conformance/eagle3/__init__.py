@@ -1,0 +1,1 @@
+"""EAGLE-3 against the `speculators` package."""

@@ -1,0 +1,101 @@
+"""What the draft heads share: one attention block and one more, which go on from the model's own features.
+
+The head's row at position `p` reads token `p` and the features of token `p - 1`. So its keys and values
+depend on no later token, and lie in the model's own pages, where the prefix cache shares them. Position 0 has
+no features before it, and no other row attends to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from moray_kernels import Batch, Cache, CacheLayout, KernelOptions, features_layout
+from moray_worker.checkpoint.cuts import Cut
+from moray_worker.checkpoint.joins import Join
+from moray_worker.checkpoint.reader import Part
+from moray_worker.describe.spec import Linear
+from moray_worker.layers.block import Block, BlockShard
+from moray_worker.layers.kind import Target
+from moray_worker.layers.norm import NormShard
+from moray_worker.layers.sharding import Share
+from moray_worker.layers.vocabulary import Vocabulary
+
+
+class DraftHeadShard(ABC):
+    def __init__(self, share: Share, attention_inputs: int | None = None) -> None:
+        """`share.model` is the head's own."""
+        self.spec = spec = share.model
+        attention, feed_forward = spec.blocks
+        self.attention = BlockShard(attention, replace(share, input_width=attention_inputs))
+        self.feed_forward = BlockShard(feed_forward, share)
+        self.final_norm = NormShard(spec.final_norm, spec, spec.hidden_size)
+        blocks = self.attention, self.feed_forward
+        self.parts: list[Part | None] = [
+            part for each in blocks for part in (each.norm.weight, *each.body.parts)
+        ]
+        self.parts.append(self.final_norm.weight)
+        self.embedding: Join | None = None  # If it does not use the model's.
+
+    def cache_layouts(self, options: KernelOptions) -> list[CacheLayout]:
+        (branch,) = self.attention.body.branches
+        return [branch.shape.cache_layout(options), features_layout(self.spec.hidden_size, options)]
+
+    @abstractmethod
+    def load(self, target: Target, vocabulary: Vocabulary) -> "DraftHead": ...
+
+
+def whole(share: Share, linear: Linear, rows: int, depth: int) -> Cut:
+    """A matrix of which every rank has all."""
+    return replace(share, input_width=depth).by_rows(linear, rows, range(rows))
+
+
+class DraftHead(ABC):
+    taps: Sequence[int] = ()
+    """The model's blocks whose input it reads. One past the last is the input of the final norm."""
+
+    def __init__(self, shard: DraftHeadShard, target: Target, vocabulary: Vocabulary) -> None:
+        self._operations, self._vocabulary = target.reader.operations, vocabulary
+        self._epsilon = shard.spec.norm_epsilon
+        self._feed_forward = Block(shard.feed_forward, target)
+        self._final_norm = shard.final_norm.load(target)
+        self.cache_layouts = shard.cache_layouts(self._operations.options)
+
+    def follow(
+        self, token_ids: Tensor, tapped: list[Tensor], hidden: Tensor, caches: Sequence[Cache], batch: Batch
+    ) -> None:
+        """Caches the tokens that the model has just run, over whatever `draft` left at their positions."""
+        earlier = self._operations.shift_features(self._features(tapped, hidden), caches[1], batch)
+        self._attend(token_ids, earlier, caches[:1], batch)
+
+    def features_before(self, caches: Sequence[Cache], slots: Tensor, positions: Tensor) -> Tensor:
+        ring = caches[1]["features"]
+        return ring[slots, (positions - 1) % ring.shape[1]]
+
+    def draft(
+        self, token_ids: Tensor, features: Tensor, caches: Sequence[Cache], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """The next token's logits, laid out as by `Vocabulary.own_logits`, and the next features."""
+        update, residual = self._attend(token_ids, features, caches[:1], batch)
+        update, residual = self._feed_forward.forward(update, residual, (), batch)
+        return self._outputs(
+            *self._operations.add_rms_norm(update, residual, self._final_norm, self._epsilon)
+        )
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._operations.add_rms_norm(x, None, weight, self._epsilon)[0]
+
+    @abstractmethod
+    def _features(self, tapped: list[Tensor], hidden: Tensor) -> Tensor:
+        """`hidden` is the model's output, after its final norm."""
+
+    @abstractmethod
+    def _attend(
+        self, token_ids: Tensor, features: Tensor, caches: Sequence[Cache], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """The first block's update and residual."""
+
+    @abstractmethod
+    def _outputs(self, normed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """What `draft` returns."""

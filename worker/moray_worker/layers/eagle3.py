@@ -1,0 +1,100 @@
+"""An EAGLE-3 drafter: one Llama layer on a mix of the model's residuals, perhaps with fewer tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moray_kernels import Batch, Cache
+from moray_worker.checkpoint.joins import Join
+from moray_worker.checkpoint.source import Read
+from moray_worker.contract.errors import StartupError
+from moray_worker.describe.spec import Eagle3Spec
+from moray_worker.layers.draft_head import DraftHead, DraftHeadShard, whole
+from moray_worker.layers.kind import Target
+from moray_worker.layers.norm import NormShard
+from moray_worker.layers.sharding import Share
+from moray_worker.layers.vocabulary import Vocabulary
+
+
+class Eagle3Shard(DraftHeadShard):
+    """Its layer is divided among the ranks. Each has all of the rest."""
+
+    def __init__(self, spec: Eagle3Spec, share: Share) -> None:
+        model, width, tokens = spec.model, spec.model.hidden_size, spec.draft_vocab_size
+        super().__init__(replace(share, model=model), attention_inputs=2 * width)
+        self.eagle, tapped = spec, len(spec.taps) * width
+        self.feature_norms = [
+            NormShard(name, model, tapped // len(spec.feature_norms)) for name in spec.feature_norms
+        ]
+        self.projection = whole(share, spec.projection, width, tapped) if tapped else None
+        self.hidden_norm = NormShard(spec.hidden_norm, model, width)
+        if spec.has_embedding:
+            self.embedding = Join("rows", (whole(share, model.embedding, model.vocab_size, width),))
+        self.head = whole(share, model.head, tokens, width) if spec.has_head else None
+        self.offsets = (
+            Read(spec.token_offsets, (tokens,), torch.int64, (), range(1)) if spec.has_offsets else None
+        )
+        self.parts += [norm.weight for norm in (*self.feature_norms, self.hidden_norm)]
+        self.parts += [self.projection, self.head, self.offsets]
+
+    def load(self, target: Target, vocabulary: Vocabulary) -> "Eagle3":
+        return Eagle3(self, target, vocabulary)
+
+
+class Eagle3(DraftHead):
+    def __init__(self, shard: Eagle3Shard, target: Target, vocabulary: Vocabulary) -> None:
+        super().__init__(shard, target, vocabulary)
+        reader = target.reader
+        self._spec, self._group, self.taps = shard.eagle, target.group, shard.eagle.taps
+        self._feature_norms = [norm.load(target) for norm in shard.feature_norms]
+        self._projection = reader.matrix(shard.projection) if shard.projection else None
+        self._embed = reader.table(shard.embedding).look_up if shard.embedding else vocabulary.embed
+        self._embedding_norm, self._hidden_norm = (
+            shard.attention.norm.load(target),
+            shard.hidden_norm.load(target),
+        )
+        self._attention = shard.attention.body.load(target)
+        self._head = reader.matrix(shard.head) if shard.head else None
+        self._columns = self._columns_of_own_tokens(
+            reader.vector(shard.offsets).long() if shard.offsets else 0
+        )
+
+    def _columns_of_own_tokens(self, offsets: Tensor | int) -> Tensor:
+        """In its own head's logits. A token that it cannot draft gets the column after them."""
+        count, size, own = (
+            self._spec.draft_vocab_size,
+            self._spec.model.vocab_size,
+            self._vocabulary.own_tokens,
+        )
+        drafted = torch.arange(count, device=self._operations.device)
+        tokens = drafted + offsets
+        if tokens.min() < 0 or tokens.max() >= size:
+            raise StartupError(f"tensor {self._spec.token_offsets} names a token outside 0 to {size - 1}")
+        columns = drafted.new_full((size,), count).index_copy_(0, tokens, drafted)[own.start : own.stop]
+        return pad(columns, (0, self._vocabulary.own_padded_size - len(own)), value=count)
+
+    def _features(self, tapped: list[Tensor], hidden: Tensor) -> Tensor:
+        if self._projection is None:
+            return hidden
+        joined = torch.cat(tapped, dim=1)
+        if norms := self._feature_norms:
+            joined = torch.cat(list(map(self._norm, joined.chunk(len(norms), dim=1), norms)), dim=1)
+        return self._operations.linear(joined, self._projection)
+
+    def _attend(
+        self, token_ids: Tensor, features: Tensor, caches: Sequence[Cache], batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        normed = self._norm(features, self._hidden_norm)
+        both = torch.cat((self._norm(self._embed(token_ids), self._embedding_norm), normed), dim=1)
+        update = self._group.all_reduce(self._attention.forward(both, caches, batch))
+        return update, normed if self._spec.normed_residual else features
+
+    def _outputs(self, normed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        features = normed if self._spec.normed_feedback else residual
+        if self._head is None:
+            return self._vocabulary.own_logits(normed), features
+        logits = pad(self._operations.logits(normed, self._head), (0, 1), value=-torch.inf)
+        return logits.index_select(1, self._columns), features
