@@ -73,6 +73,7 @@ def _aligned(words: int) -> int:
 
 _HEADER_WORDS = _aligned(5 + _SECTION_COUNT)
 _NUMBER_MASK = 2**31 - 1
+_PADDINGS = [[0] * (-past_edge % 4) for past_edge in range(4)]
 
 
 class Plan:
@@ -128,7 +129,7 @@ class PlanBuilder:
     """Takes a step's changes and rows, and lays them out as the kernels expect."""
 
     def __init__(self) -> None:
-        self._sections: Sections[list[int]] = Sections(*([] for _ in range(_SECTION_COUNT)))
+        self._sections: Sections[list[int]] = Sections(*[[] for _ in range(_SECTION_COUNT)])
         self._top_logprobs = 0
         self._width = 1
 
@@ -194,7 +195,7 @@ class PlanBuilder:
         sections.sample_indices.extend([0] * (capacity.rows - sampling[0]))
         words = [number & _NUMBER_MASK, width, *sampling, self._top_logprobs, *map(len, sections)]
         for section in sections:
-            words += [0] * (-len(words) % 4)
+            words += _PADDINGS[len(words) % 4]
             words += section
         return Plan(np.array(words, dtype=np.int32))
 

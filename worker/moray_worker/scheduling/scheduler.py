@@ -177,7 +177,7 @@ class Scheduler:
                 output.endings.append(Ending(sequence.id, reason, cause))
                 self._end(sequence, corrupt=sequence.grammar_error is None)
                 continue
-            if (wanted := sequence.request.sampling.logprobs) is not None:
+            if (wanted := sequence.logprobs) is not None:
                 own, tokens, values = samples.logprobs[row]
                 output.logprobs[len(output.tokens)] = Logprobs(own, tokens[:wanted], values[:wanted])
             sequence.tokens.append(token)
@@ -273,9 +273,8 @@ class Scheduler:
 
     def _add_recalled_row(self, sequence: SequenceState, outline: _Outline) -> None:
         """The first row of a sequence whose every token is cached."""
-        logprobs = sequence.request.sampling.logprobs
         outline.recalled[sequence] = Row(
-            sequence.slot, sequence.planned, [], True, logprobs, sequence.whole_logits
+            sequence.slot, sequence.planned, [], True, sequence.logprobs, sequence.whole_logits
         )
         outline.budget -= 1
         sequence.in_flight += 1
@@ -303,8 +302,7 @@ class Scheduler:
         outline.budget -= count
         sequence.planned = start + count
         samples = start + count == length
-        logprobs = sequence.request.sampling.logprobs
-        row = Row(sequence.slot, start, token_ids, samples, logprobs, sequence.whole_logits, targets)
+        row = Row(sequence.slot, start, token_ids, samples, sequence.logprobs, sequence.whole_logits, targets)
         (outline.decode if count == 1 and start > 0 else outline.prefill)[sequence] = row
         sequence.in_flight += samples
 

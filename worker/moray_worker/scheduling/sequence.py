@@ -15,6 +15,7 @@ class SequenceState:
         "held",
         "id",
         "in_flight",
+        "logprobs",
         "max_length",
         "ngrams",
         "pages",
@@ -49,6 +50,7 @@ class SequenceState:
         self.submitted_at = time.monotonic()
         self.adjusting: Any = None  # The state of its penalties and grammar, from its first draw on.
         self.grammar_error: str | None = None  # Set when its next draw will find no token allowed.
+        self.logprobs = request.sampling.logprobs  # Read twice a step, and a pydantic field is slow.
         self.whole_logits = request.sampling.truncates or request.adjusts
         self.held = False  # It gets no row, since its next mask is not known yet.
         self.ended = False
