@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,13 +13,19 @@ import pytest
 
 import moray
 from moray._channel import with_key
+from moray_coordinator.chat.conversation import Chat
+from moray_coordinator.errors import Unavailable
+from moray_coordinator.generation.request import Request
+from moray_coordinator.replicas import generation
 from moray_coordinator.replicas.replica import check_cards
 from moray_protos import cluster_pb2 as pb
 from moray_protos.cluster_pb2_grpc import ClusterStub
 from moray_protos.replica_pb2 import TokenizerLoaded
 from moray_worker.contract.errors import StartupError
+from tests.api.formats import write_thinker
 from tests.cli.running import run_moray
 from tests.coordinator.fake_fleet import FakeFleet, MortalReplica
+from tests.coordinator.harness import run
 from tests.end_to_end.watching import status_of
 from tests.support.checkpoints import write_checkpoint
 from tests.waiting import wait_until
@@ -111,6 +118,38 @@ def test_an_old_replica_gets_back_the_gpu_that_a_new_one_took_while_it_was_down(
         assert tokens + [token for chunk in stream for token in chunk.token_ids] == PROMPT * 100
         assert {location for _, location in server.served} == {str(folder)}
         assert outcome(server).reload_state == "done" and locations(server) == [str(newer)]
+
+
+@pytest.mark.parametrize("patience", [60, 0])
+def test_the_old_weights_wait_for_a_reader_who_may_cut_a_thought_short(tmp_path, monkeypatch, patience):
+    monkeypatch.setattr(generation, "_READER_SECONDS", patience)
+    folder = write_thinker(tmp_path / "thinker")
+    chat = Chat([{"role": "user", "content": "Hi"}])
+    request = Request([chat], {"thinking_token_budget": 2, "max_tokens": 6, "ignore_eos": True})
+
+    async def submit():
+        return (await server.coordinator.replies_to(request)).__enter__()
+
+    async def read():
+        try:
+            return await replies.wholes()
+        finally:
+            replies.__exit__(None, None, None)
+
+    with FakeFleet(folder, 2, admin_key="admin", shutdown_timeout=0) as server:
+        replies = run(submit())
+        wait_until(lambda: replies.all[0].generation.ending)
+        begin(server, with_other_weights(folder, tmp_path / "newer"))
+        wait_until(lambda: [each.version.location for each in server.pool.links] == [str(tmp_path / "newer")])
+        if patience:
+            time.sleep(0.3)  # Several of the fleet's turns, in which it must not remove the old replica.
+            [whole] = run(read())
+            assert len(whole.token_ids) == 6 and replies.usage.reasoning_tokens == 2
+            assert [location for _, location in server.served] == [str(folder)] * 2
+        assert outcome(server).reload_state == "done"
+        if not patience:
+            with pytest.raises(Unavailable, match="can no longer be loaded"):
+                run(read())
 
 
 def test_when_the_old_weights_are_gone_only_replies_that_had_begun_fail(folder, newer):

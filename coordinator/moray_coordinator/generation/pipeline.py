@@ -73,6 +73,10 @@ class OutputPipeline:
         self._unfinished_character = b""
         self._has_called = False
 
+    @property
+    def has_thinking_budget(self) -> bool:
+        return self._thinking_budget is not None
+
     def feed(self, tokens: list[int], ending: FinishReason | None = None) -> Chunk:
         """`ending` says that these are the last tokens. Tokens after a stop are dropped."""
         chunk = Chunk(Parts(), tokens)

@@ -47,7 +47,7 @@ class Reply:
 
     def submit(self, listener: Callable[[], None], tie: VersionTie) -> None:
         self.generation = self._pool.submit(self.request, tie)
-        self.generation.listener = listener
+        self.generation.listener, self.generation.may_rewind = listener, self.pipeline.has_thinking_budget
         for watcher in self.metrics.watchers:
             watcher.began(self.request)
 
@@ -95,6 +95,8 @@ class Reply:
             self._close_thought()
             if not count:
                 return self.take_chunk()
+        if chunk.finish_reason:
+            generation.may_rewind = False
         if chunk.finish_reason and generation.ending is None:  # A stop string. The call may go on for long.
             self._pool.release(generation)
         self._measure(count, not read)

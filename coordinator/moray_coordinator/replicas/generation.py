@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -14,6 +15,7 @@ from moray_worker.contract.request import Logprobs, Request
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 _ids = itertools.count(1)
+_READER_SECONDS = 60  # A client that has stopped reading must not hold up a reload for ever.
 
 
 class Generation:
@@ -31,8 +33,16 @@ class Generation:
         self.ending: FinishReason | RequestError | None = None
         self.streams_over_grpc = False  # Each chunk will be a message, which the pacer has to space out.
         self.listener: Callable[[], None] | None = None  # Called when it is time to read.
+        self.may_rewind = False  # Its reader may yet find that it thought for too long.
+        self._ended_at = 0.0
         self._pacer = pacer
         self._has_turn_coming = False
+
+    @property
+    def needs_replica(self) -> bool:
+        return self.ending is None or (
+            self.may_rewind and time.monotonic() - self._ended_at < _READER_SECONDS
+        )
 
     def add_token(self, token: int) -> None:
         self.tokens.append(token)
@@ -44,7 +54,7 @@ class Generation:
             self._pacer.schedule(self._take_turn, self.streams_over_grpc)
 
     def end(self, ending: FinishReason | RequestError) -> None:
-        self.ending = ending
+        self.ending, self._ended_at = ending, time.monotonic()
         self._tell_soon()
 
     def give_up_turn(self) -> None:

@@ -112,17 +112,16 @@ class ReplicaPool:
             self._place_later()
 
     def needs(self, version: Version) -> bool:
-        return any(each.tie.version == version and each.ending is None for each in self.open_generations)
+        return any(each.tie.version == version and each.needs_replica for each in self.open_generations)
 
     def give_up(self, version: Version) -> None:
         """No replica will have these weights again. Calls that have had no token yet may use others."""
-        orphans = [generation for generation in self.held if generation.tie.version == version]
-        for generation in orphans:
-            if generation.tie.has_tokens:
-                del self.held[generation]
-                generation.end(Unavailable("the weights that began this reply can no longer be loaded"))
+        for tie in {each.tie for each in self.open_generations if each.tie.version == version}:
+            if tie.has_tokens:
+                tie.is_broken = True
             else:
-                generation.tie.version = None
+                tie.version = None
+        self._place_held()
 
     def reset_prefix_cache(self) -> None:
         """No request submitted after this finds what was cached before it."""
@@ -156,7 +155,10 @@ class ReplicaPool:
     def _place_held(self) -> None:
         now = time.monotonic()
         for generation, since in list(self.held.items()):
-            if self._place(generation):
+            if generation.tie.is_broken:
+                del self.held[generation]
+                generation.end(Unavailable("the weights that began this reply can no longer be loaded"))
+            elif self._place(generation):
                 del self.held[generation]
             elif any(generation.tie.version in (None, link.version) for link in self.connected):
                 self.held[generation] = now  # Its deadline runs only while there is no replica.

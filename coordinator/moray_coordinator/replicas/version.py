@@ -21,3 +21,4 @@ class VersionTie:
 
     version: Version | None = None  # Set when the first of them reaches a replica.
     has_tokens: bool = False
+    is_broken: bool = False  # It has tokens from weights that no replica will have again.

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from structlog.testing import capture_logs
 
 from moray_worker.contract.request import Request, Samples
 from moray_worker.contract.sampling import Sampling
@@ -277,8 +278,10 @@ def test_a_failed_grammar_leaves_the_prefix_that_others_share():
     scheduler.submit(Request(99, [*history, 1, 2], 9))
     step = scheduler.plan()
     step.sampling[0].grammar_error = "too many items"
-    [ending] = scheduler.record(step, Samples([-1])).endings
+    with capture_logs() as lines:
+        [ending] = scheduler.record(step, Samples([-1])).endings
     assert ending.message == "too many items"
+    assert lines and "items" not in str(lines)  # A grammar's error may quote the request.
     scheduler.submit(Request(100, [*history, 3, 4], 9))
     assert scheduler.plan().cached_tokens == {100: len(history) - 1}
 

@@ -173,7 +173,8 @@ class Scheduler:
             if token < 0:
                 cause = sequence.grammar_error or "the model's logits were not finite"
                 reason = Reason.REFUSED if sequence.grammar_error else Reason.FAILED
-                log.error("no token can be drawn", request_id=sequence.request.label, cause=cause)
+                logged = "its options or grammar" if sequence.grammar_error else cause  # That may quote it.
+                log.error("no token can be drawn", request_id=sequence.request.label, cause=logged)
                 output.endings.append(Ending(sequence.id, reason, cause))
                 self._end(sequence, corrupt=sequence.grammar_error is None)
                 continue
