@@ -18,7 +18,7 @@ def install(delay_seconds, global_seed):
     def recording(runner, plan, logits):
         time.sleep(delay_seconds)
         staging = sample(runner, plan, logits)
-        tokens = runner._last_tokens[plan.sections().sample_slots.tolist()].tolist()
+        tokens = runner.model_pass.last_tokens[plan.sections().sample_slots.tolist()].tolist()
         _steps.append((zlib.crc32(plan.words.tobytes()), tokens))
         return staging
 
