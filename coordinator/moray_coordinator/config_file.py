@@ -36,14 +36,22 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         raw = path.read_bytes()
         # YAML refuses a tab at the end of a line. JSON's detection knows every byte-order mark.
         lines = raw.decode(json.detect_encoding(raw)).split("\n")
-        # This loader leaves every value as text, like a flag's. The others read 0100 as 64.
-        content = yaml.load("\n".join(map(str.rstrip, lines)), yaml.BaseLoader)
+        root = yaml.compose("\n".join(map(str.rstrip, lines)), yaml.SafeLoader)
+        if root is None or root.value == "":
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError(f"{path} must map setting names to values")
+        return {str(_value_of(key)): _value_of(value) for key, value in root.value}
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, LookupError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise StartupError(f"cannot read {path}: it is not valid YAML{place}") from None
-    if content and not isinstance(content, dict):
-        raise StartupError(f"{path} must map setting names to values")
-    return content or {}
+
+
+def _value_of(node: yaml.Node) -> Any:
+    """Text, like a flag's value: YAML would read 0100 as 64. A mapping stands for JSON, and has types."""
+    if isinstance(node, yaml.MappingNode):
+        return json.loads(json.dumps(yaml.SafeLoader("").construct_document(node), default=str))
+    return yaml.BaseLoader("").construct_document(node)

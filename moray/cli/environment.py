@@ -14,6 +14,11 @@ from moray_coordinator.settings import ServerSettings
 from moray_worker.contract.errors import StartupError
 
 _OURS = re.compile(r"(MORAY|VLLM)[_-]", re.IGNORECASE)
+# `set`, `setenv` and `$env:` are other shells' ways.
+_LINE_OF_OURS = re.compile(
+    r"^[^\w#\n]*(?:(?:export|set|setenv)\s+|env:)?[\"']?((?:MORAY|VLLM)[_-][\w-]*)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _KNOWN = (*(f"MORAY_{name.upper()}" for name in ServerSettings.model_fields), "MORAY_KERNEL_CACHE")
 _LIKE_A_KEY = re.compile(r"API.?KE|(KEYS?|TOKEN|SECRET|PASSWORD|AUTH)(_?\d+|_FILE|_PATH)?$")
 # Other programs use the prefix too (Kubernetes, for a Service named moray), so only a near miss is refused.
@@ -37,12 +42,16 @@ def _read(file: Path) -> dict[str, str]:
     # Windows PowerShell's `>` writes UTF-16.
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     values = {}
-    for line in parse_stream(io.StringIO(content.decode(encoding, errors="surrogateescape"), newline=None)):
+    # Joined files keep their byte-order marks.
+    whole = content.decode(encoding, errors="surrogateescape").replace("\ufeff", "")
+    for line in parse_stream(io.StringIO(whole, newline=None)):
         text = line.original.string
-        # Only the name is shown, since the rest may be a key. `set` and `$env:` are other shells' ways.
-        ours = re.match(r"\s*(?:export\s+|set\s+|\$env:)?((?:MORAY|VLLM)[_-][\w-]*)", text, re.IGNORECASE)
-        if ours and (line.key != ours[1] or line.value is None or "\0" in text):
-            raise StartupError(f"{file}: the line for {ours[1]:.80} is not NAME=value")
+        # An open quote swallows later lines, and PowerShell's `>>` adds UTF-16 to any file.
+        for place, name in enumerate(_LINE_OF_OURS.findall(text.replace("\0", ""))):
+            if place or line.key != name or line.value is None or "\0" in text:
+                # Only the name is shown, since the rest may be a key.
+                problem = "is not NAME=value, or follows an open quote"
+                raise StartupError(f"{file}: the line for {name:.80} {problem}")
         if line.key and line.value:
             values[line.key] = line.value
     return values

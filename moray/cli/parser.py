@@ -11,7 +11,12 @@ from moray.cli.server_flags import problems_of_settings
 from moray_coordinator.vllm_flags import SHORT_FLAGS, flag_of, refusal_of
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(=.*)?", re.DOTALL)
-_SPECULATION_KEY = re.compile(r"(?:--speculative[-_]config|-sc)\.([\w-]+)(?:=(.*))?", re.DOTALL)
+_JSON_SETTINGS = (
+    "speculative_config",
+    "hf_overrides",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+)
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -43,16 +48,25 @@ class CommandParser(argparse.ArgumentParser):
 
 def _with_keys_joined(words: list[str]) -> list[str]:
     """Makes one flag of --speculative-config.method ngram and its like."""
-    others, keys, unread = [], {}, iter(words)
+    others, unread = [], iter(words)
+    objects: dict[str, dict[str, Any]] = {}
     for word in unread:
-        if match := _SPECULATION_KEY.fullmatch(word):
-            value = next(unread, "") if match[2] is None else match[2]
-            with suppress(ValueError):
-                value = json.loads(value)
-            keys[match[1].replace("-", "_")] = value
-        else:
+        match = _FLAG.fullmatch(word)
+        name = SHORT_FLAGS.get(match[1], _name_of(match[1])) if match else ""
+        if not (match and match[2] and name in _JSON_SETTINGS):
             others.append(word)
-    return [*others, "--speculative-config", json.dumps(keys)] if keys else others
+            continue
+        value = next(unread, "") if match[3] is None else match[3][1:]
+        with suppress(ValueError):
+            value = json.loads(value)
+        *path, key = match[2][1:].replace("-", "_").split(".")
+        inner = objects.setdefault(name, {})
+        for step in path:
+            if not isinstance(inner.get(step), dict):
+                inner[step] = {}
+            inner = inner[step]
+        inner[key] = value
+    return [*others, *(f"{flag_of(name)}={json.dumps(keys)}" for name, keys in objects.items())]
 
 
 def _name_of(flag: str) -> str:

@@ -130,6 +130,14 @@ def test_vllms_variable_allows_a_length_past_the_models(tmp_path, monkeypatch):
     assert start_runner(settings_for(*line).for_engine()).limits.max_model_len == 64
 
 
+def test_a_json_setting_may_be_given_a_key_at_a_time():
+    words = "--hf-overrides.rope_scaling.factor 4 --hf_overrides.rope_scaling.rope_type=yarn"
+    words += " --default-chat-template-kwargs.enable_thinking false"
+    settings = settings_for("serve", "m", *words.split())
+    assert settings.hf_overrides == {"rope_scaling": {"factor": 4, "rope_type": "yarn"}}
+    assert settings.default_chat_template_kwargs == {"enable_thinking": False}
+
+
 def test_a_requests_seed_is_not_the_servers():
     assert settings_for("generate", "Hi", "--model", "m", "--seed", 3).seed is None
 

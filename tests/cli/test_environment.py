@@ -78,6 +78,10 @@ def test_a_key_is_honoured_under_each_of_its_names(tmp_path, name, in_file):
         "VLLM_API_KEY hunter2",
         "set MORAY_API_KEY=hunter2",
         "$env:MORAY_API_KEY='hunter2'",
+        'set "MORAY_API_KEY=hunter2"',
+        "- MORAY_API_KEY=hunter2",
+        'A="open\nMORAY_API_KEY=hunter2\nB="closed"\n',
+        "A=1\n" + "MORAY_API_KEY=hunter2\r\n".encode("utf-16-le").decode(),
     ],
 )
 def test_what_looks_like_a_key_and_is_not_understood_stops_the_start(tmp_path, line):
@@ -85,6 +89,12 @@ def test_what_looks_like_a_key_and_is_not_understood_stops_the_start(tmp_path, l
     with pytest.raises(StartupError) as refusal:
         load_environment()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_key_in_the_second_of_two_joined_files_is_honoured(tmp_path):
+    (tmp_path / ".env").write_text("\ufeff# MORAY_API_KEY=old\n\ufeffMORAY_API_KEY=hunter2\n")
+    load_environment()
+    assert os.environ["MORAY_API_KEY"] == "hunter2"
 
 
 def test_a_misspelt_variable_is_refused_but_those_of_kubernetes_are_not():

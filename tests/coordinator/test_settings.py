@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from moray_coordinator.frontends.access import Access
 from moray_coordinator.settings import ServerSettings, flag_of, load_settings
 from moray_worker.contract.errors import StartupError
 
@@ -55,6 +56,19 @@ def test_a_key_in_a_file_is_its_text(tmp_path, key):
 @pytest.mark.parametrize(
     "text",
     [
+        "default-chat-template-kwargs:\n  enable_thinking: false\n  more: {budget: 2, name: '2'}",
+        '{"default-chat-template-kwargs": {"enable_thinking": false, "more": {"budget": 2, "name": "2"}}}',
+    ],
+)
+def test_a_mapping_in_a_file_keeps_its_types(tmp_path, text):
+    (config := tmp_path / "moray.yaml").write_text(text)
+    found = load_settings({"model": "m"}, config).default_chat_template_kwargs
+    assert found == {"enable_thinking": False, "more": {"budget": 2, "name": "2"}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
         "api-key: 'hunter2",
         "api-key: *hunter2",
         "api-key: !hunter2",
@@ -74,6 +88,12 @@ def test_a_key_that_is_not_understood_stops_the_start_and_is_not_shown(tmp_path,
     with pytest.raises(StartupError) as refusal:
         load_settings({"model": "m"}, config)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["${SECRET}", "${SECRET:-x}", "$(SECRET)"])
+def test_a_variable_that_was_not_expanded_is_no_key(key):
+    with pytest.raises(StartupError, match="nothing has expanded"):
+        Access.from_settings(load_settings({"model": "m", "api_key": key}))
 
 
 def test_the_docs_list_exactly_the_public_settings():

@@ -97,6 +97,8 @@ def _key(secret: SecretStr, name: str) -> str:
     key = secret.get_secret_value().strip()  # A key from a file often ends in a newline.
     if not re.fullmatch(r"[!-~]{1,1024}", key):
         raise StartupError(f"{flag_of(name)} must be 1 to 1,024 ASCII characters, with no spaces")
+    if re.fullmatch(r"\$\{.*\}|\$\(.*\)", key):  # Anyone could guess it.
+        raise StartupError(f"{flag_of(name)} is a variable that nothing has expanded; write the key itself")
     return key
 
 
