@@ -80,9 +80,17 @@ class ServerSettings(BaseSettings, EngineSettings):
     )
     chat_template: str | None = Field(default=None, description="A Jinja chat template: a file, or its text.")
     reasoning_parser: Literal[
-        "auto", "none", "openai_gptoss", "nemotron_v3", "nano_v3", "super_v3", "qwen3", "deepseek_r1"
+        "auto",
+        "none",
+        "openai_gptoss",
+        "nemotron_v3",
+        "nano_v3",
+        "super_v3",
+        "ultra_v3",
+        "qwen3",
+        "deepseek_r1",
     ] = Field(
-        default="auto", description="`auto` follows the chat template. The last five all mean think tags."
+        default="auto", description="`auto` follows the chat template. The last six all mean think tags."
     )
     tool_call_parser: Literal[
         "auto",

@@ -100,6 +100,16 @@ def test_a_reply_cut_at_any_token_can_be_sent_back(thinker):
         ).input_tokens
 
 
+def test_a_call_with_half_a_surrogate_pair_can_be_sent_back(thinker):
+    thinker.will_say(f"</think>{CALL}<|im_end|>".replace("Oslo", "\\ud83d"))
+    body = {"messages": HELLO, "max_tokens": 400, "tools": [TOOL]}
+    [call] = requests.post(f"{thinker.url}/v1/messages", json=body).json()["content"]
+    result = {"type": "tool_result", "tool_use_id": call["id"]}
+    turns = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    assert requests.post(f"{thinker.url}/v1/messages", json=body | {"messages": turns}).ok
+    assert "\\ud83d" in thinker.last_prompt()
+
+
 def test_the_sdks_tool_runner_sends_the_whole_conversation(thinker):
     @anthropic.beta_tool
     def weather(city: str, days: int) -> str:

@@ -164,6 +164,7 @@ def test_every_way_of_sending_a_turn_back_gives_one_prompt(harmony):
         {"input": [question, thought, call, result]},
         {"input": [question, bare_thought, call, result]},
         {"input": [question, *references, result]},
+        {"input": [question, *({"id": item.id} for item in first.output), result]},
         {"input": [result], "previous_response_id": first.id},
     ):
         second, _ = create(harmony, tools=FUNCTIONS, **fields)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.chat.models import QUESTION, function, model
+from moray_coordinator.chat.conversation import AllowedTools
+from tests.chat.models import MODELS, QUESTION, function, model
 
 TOOLS = [
     function("weather", city={"type": "string"}, days={"type": "integer"}),
@@ -34,6 +35,11 @@ def gets(name, reply, **options):
         ('{"name": "weather", "city": "Oslo"}', [OSLO]),
         ('{"name": "functions.weather", "parameters": {"city": "Oslo"}}', [OSLO]),
         (f'{{"type": "function", "function": {JSON_CALL}}}', [OSLO]),
+        ('{"name": "weather", "arguments": {"city": -7}}', [("weather", {"city": "-7"})]),
+        ('{"name": "shell", "arguments": {"command": true}}', [("shell", {"command": "true"})]),
+        ('{"name": "clock", "arguments": []}', [CLOCK]),
+        (f"```json\n{JSON_CALL}\n```", [OSLO]),
+        (f"<tool_call>\n{JSON_CALL}", [OSLO]),
         (JSON_CALL[:-1], [OSLO]),
         (JSON_CALL + "}", [OSLO]),
         (f'[{JSON_CALL}, {{"name": "clock"}}]', [OSLO, CLOCK]),
@@ -90,6 +96,10 @@ def test_nemotron_nano_v2s_list(body):
             [OSLO, CLOCK],
         ),
         (f"<tool_call>\n{JSON_CALL}\n</tool_call>", [OSLO]),
+        (
+            "<tool_call>\n<function=weather>\n<parameter=city>\nOslo</parameter></function></tool_call>",
+            [OSLO],
+        ),
     ],
 )
 def test_function_tags(reply, calls):
@@ -101,6 +111,7 @@ def test_function_tags(reply, calls):
     [
         ({"type": "string"}, "grep '<parameter=x>' log", "grep '<parameter=x>' log"),
         ({"type": "string"}, "<parameter=x>\n</parameter> b", "<parameter=x>\n</parameter> b"),
+        ({"type": "string"}, "a = '</parameter></function>'", "a = '</parameter></function>'"),
         ({"type": "string"}, "007", "007"),
         ({"type": "string"}, '{"a": 1}\n', '{"a": 1}\n'),
         ({"type": "string"}, "  indented ", "  indented "),
@@ -171,6 +182,28 @@ def test_a_thought_that_the_client_began_stays_reasoning(name):
         options = {"messages": [QUESTION, {"role": "assistant"} | message], "continue_final_message": True}
         assert model(name).prompt(**options).endswith("<think>\nFirst,")
         assert gets(name, " hm.</think>\nYes.", **options) == ("Yes.", " hm.", [])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_answer_that_the_client_began_stays_the_answer(name):
+    messages = [QUESTION, {"role": "assistant", "content": "Hel"}]
+    assert gets(name, "lo", messages=messages, continue_final_message=True) == ("lo", "", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("qwen2_5", f"<tool_call>{JSON_CALL}</tool_call>"),
+        ("qwen3_6", f"</think>{TAGGED_CALL}"),
+        ("qwen3_6", TAGGED_CALL),
+        ("llama3_1", LLAMA_CALL),
+        ("gptoss", f"<|channel|>commentary to=functions.weather{BODY}"),
+    ],
+)
+def test_a_tool_that_allowed_tools_leaves_out_is_never_called(name, reply):
+    assert gets(name, reply, tool_choice=AllowedTools(["weather"], "auto"))[2] == [OSLO]
+    text, reasoning, calls = gets(name, reply, tool_choice=AllowedTools(["clock"], "auto"))
+    assert not calls and "Oslo" in text + reasoning
 
 
 def test_reasoning_never_reaches_the_answer():

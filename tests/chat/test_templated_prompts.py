@@ -170,6 +170,28 @@ def test_an_effort_becomes_the_nearest_that_the_template_has(name, effort, varia
     assert model(name).prompt([QUESTION], reasoning_effort=effort) == expected
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_an_answer_that_mentions_think_tags_is_kept_whole(name):
+    subject, result = model(name), says("tool", "Done")
+    for text in ("End with `</think>` here", "Open <think> here", "So:\n<think>\na\n</think>\nb </think> c"):
+        for extra in ({}, {"reasoning": "Hm"}, {"tool_calls": [call("a", "f", {})]}):
+            messages = [
+                QUESTION,
+                says("assistant", text) | extra,
+                *[result] * ("tool_calls" in extra),
+                QUESTION,
+            ]
+            assert text in subject.tokenizer.decode(subject.prompt_ids(messages), skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["nemotron_3_nano", "qwen3_6", "nemotron-nano-v2"])
+@pytest.mark.parametrize("text", ["<think>Hm</think>Yes", "Hm\n</think>\nYes"])
+def test_a_thought_in_the_content_is_left_to_the_template(name, text):
+    messages = [QUESTION, says("assistant", text), QUESTION]
+    expected = model(name).oracle.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert model(name).prompt(messages) == expected
+
+
 SWITCHED_BY_TEXT = """\
 {% for m in messages %}{{ m.content.replace('/no_think', '').replace('/think', '') }}{% endfor %}
 
@@ -182,7 +204,7 @@ def test_a_switch_in_the_text_is_set_for_the_model_and_is_not_cut_out_of_other_w
     prompt = (model("nemotron-nano-v2") if is_published else Model(NANO_V2, SWITCHED_BY_TEXT)).prompt
     header, text = (
         "\n<SPECIAL_11>Assistant\n<think>",
-        "See src/thinking.py, a/think/b, ./no_think.txt and </think>",
+        "See src/thinking.py, a/think/b, src/think, ./no_think.txt and </think>",
     )
     assert prompt([QUESTION], reasoning_effort="none").endswith(f"Hi{header}</think>")
     assert prompt([says("user", "Hi /no_think.")]).endswith(f"Hi .{header}</think>")

@@ -59,6 +59,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Tool]  # Those that the prompt describes.
     callable_tools: list[Tool]  # Those that a grammar allows.
+    withheld_tools: list[Tool]
     must_call: bool
     parallel_calls: bool
     reasoning_effort: str | None
@@ -71,6 +72,10 @@ class Conversation:
         """The message to be continued was cut off in its reasoning."""
         last = self.messages[-1]
         return self.continue_final_message and "reasoning" in last and not last["content"]
+
+    def tools_by_name(self) -> dict[str, Tool]:
+        """For a parser, which must know a withheld tool from one that the model made up."""
+        return {tool.name: tool for tool in (*self.tools, *self.withheld_tools)} if self.tools else {}
 
     def nearest_effort(self, known: Sequence[str]) -> str | None:
         """Of two that are as near, the higher."""
@@ -99,11 +104,13 @@ def check_chat(chat: Chat) -> Conversation:
         raise InvalidRequest("continue_final_message", "needs the assistant's text as the last message")
     tools = _tools(chat.tools)
     callable_tools, choice = _chosen_tools(tools, chat.tool_choice)
+    allowed = {tool.name for tool in callable_tools}
     return Conversation(
         messages=messages,
         # Where a grammar keeps the model to its choice, the prompt can stay the one in the prefix cache.
         tools=tools if choice == "required" else callable_tools,
         callable_tools=callable_tools,
+        withheld_tools=[Tool(tool.name, is_withheld=True) for tool in tools if tool.name not in allowed],
         must_call=choice == "required",
         parallel_calls=chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool),
         reasoning_effort=effort,

@@ -28,6 +28,7 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     strict: bool = False
+    is_withheld: bool = False  # The client has it, but `allowed_tools` leaves it out.
 
     def takes(self, key: str) -> bool:
         return bool(self._schemas_of(key))

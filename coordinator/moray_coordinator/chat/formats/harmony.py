@@ -34,7 +34,7 @@ class Harmony:
         self, conversation: Conversation, prompt: Sequence[int], constrained: bool
     ) -> Callable[[], Parser] | None:
         within = self._open_message(prompt) if conversation.continue_final_message else None
-        tools = {tool.name: tool for tool in conversation.tools}
+        tools = conversation.tools_by_name()
         return partial(HarmonyParser, self._markers, tools, conversation.parallel_calls, within)
 
     def frame(

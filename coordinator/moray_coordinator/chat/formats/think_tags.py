@@ -38,8 +38,7 @@ class ThinkTags:
         drops_space = self._drops_space and is_free
         if state == State.ANSWER and not conversation.tools and not drops_space:
             return None
-        tools = {tool.name: tool for tool in conversation.tools}
-        offer = Offer(self._format.syntax, tools, conversation.parallel_calls)
+        offer = Offer(self._format.syntax, conversation.tools_by_name(), conversation.parallel_calls)
         return partial(TagParser, self._ids, offer, state, constrained, drops_space)
 
     def frame(

@@ -9,6 +9,7 @@ from moray_coordinator.chat.conversation import Conversation, Message
 from moray_coordinator.chat.formats.call_format import CallFormat
 from moray_coordinator.chat.prompts import history
 from moray_coordinator.chat.prompts.habits import NO_THINK, learn_habits
+from moray_coordinator.chat.reading.tags import END_THINK, THINK
 from moray_coordinator.chat.tools import Tool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.markup import disguised, own
@@ -18,7 +19,7 @@ _CUT = secrets.token_hex(16)  # Marks where a message that is to be continued en
 
 # Nemotron's templates have a switch for less reasoning, and no `reasoning_effort`.
 _EFFORT_SWITCHES = {"low_effort": ("minimal", "low"), "medium_effort": ("minimal", "low", "medium")}
-_FALSE_SWITCH = re.compile(r"/(?:no_)?think(?=[\w/>]|[.-]\w)")
+_FALSE_SWITCH = re.compile(r"/(?:no_)?think(?=[\w/>]|[.-]\w)|(?<=\w)/think")
 
 
 class TemplatedPrompts:
@@ -31,9 +32,11 @@ class TemplatedPrompts:
     def render(self, conversation: Conversation) -> str:
         variables = self._variables(conversation)
         messages = self._with_instructions(self._with_calls(conversation))
+        if self._template.mentions(END_THINK):
+            messages = list(map(_without_false_thoughts, messages))
         if self._habits.obeys_no_think:
             messages = list(map(_without_false_switches, messages))
-            if variables.get("enable_thinking") is False:
+            if variables.get("enable_thinking") is False or _continues_answer(conversation):
                 messages = _with_no_think(messages)
         if not conversation.continue_final_message:
             return self._template.render(messages, variables)
@@ -139,6 +142,33 @@ def _result_as_text(message: Message) -> Message:
 
 def _instructions_as(role: str, messages: list[Message]) -> list[Message]:
     return [each | {"role": role} if each["role"] in history.INSTRUCTION_ROLES else each for each in messages]
+
+
+def _without_false_thoughts(message: Message) -> Message:
+    """The template would take an answer that mentions a think tag for reasoning, and drop it."""
+    if message["role"] != "assistant":
+        return message
+    start = _length_of_thought(message)
+    answer = message["content"][start:]
+    for tag in (THINK, END_THINK):
+        answer = answer.replace(tag, disguised(tag))
+    return message | {"content": message["content"][:start] + answer}
+
+
+def _length_of_thought(message: Message) -> int:
+    """Some clients keep a thought in the content. Its opening tag may have been the prompt's."""
+    if "reasoning" in message:
+        return 0
+    thought, closing, answer = message["content"].partition(END_THINK)
+    ends_a_line = closing and (thought.endswith("\n") or answer.startswith("\n"))
+    is_thought = thought.lstrip().startswith(THINK) or (ends_a_line and THINK not in thought)
+    return len(thought + closing) if is_thought else 0
+
+
+def _continues_answer(conversation: Conversation) -> bool:
+    """With thinking on, Nano v2's template would write the answer's start inside a thought."""
+    last = conversation.messages[-1]
+    return conversation.continue_final_message and bool(last["content"]) and not _length_of_thought(last)
 
 
 def _without_false_switches(message: Message) -> Message:

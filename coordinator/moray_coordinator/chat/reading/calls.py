@@ -15,6 +15,7 @@ from moray_coordinator.chat.reading.json_calls import Calls, read_json_call
 from moray_coordinator.chat.reading.source import Malformed, Reading, Source
 from moray_coordinator.chat.tools import Tool
 
+_FENCE = "```"
 _NOT_LIST_START = re.compile(r"[^\s\[]")
 _NOT_SEPARATOR = re.compile(r"[^\s,;}\]]")
 
@@ -49,6 +50,9 @@ def read_calls(
         if (yield from source.take(*syntax.openers)):
             tagged = True
             yield from source.take_until(_NOT_LIST_START)
+            while (yield from source.take(*syntax.openers, _FENCE)):
+                yield from source.take("json")
+                yield from source.take_until(_NOT_LIST_START)
         elif takes_bare_json and (yield from source.take("[")):
             yield from source.take_space()
         try:
@@ -63,6 +67,8 @@ def read_calls(
         if not wants_more():
             return ""
         yield from source.take_until(_NOT_SEPARATOR)
+        if tagged and (yield from source.take(_FENCE)):
+            yield from source.take_space()
         while closer := (yield from source.take(*syntax.closers)):
             tagged &= closer == END_FUNCTION
             yield from source.take_space()

@@ -151,8 +151,10 @@ class _Parameters:
         if not (yield from source.peek()):
             self._is_complete = not source.cut
             return True
-        if not in_place and "\n" not in space:
-            return False
+        if not in_place and "\n" not in space:  # In mid-line it is text, unless the whole call ends here.
+            return bool((yield from source.sees(END_FUNCTION, END_CALL))) and (
+                yield from self._ends_unclosed()
+            )
         if (yield from source.sees(END_FUNCTION, END_CALL, CALL)):
             self._is_complete = True
             return True

@@ -95,7 +95,7 @@ class HarmonyParser(Parser):
     def _tool_for(self, recipient: str) -> Tool | None:
         for guess in (recipient, _GLUED_TO_NAME.sub("", recipient)):
             if name := offered_name(guess, self._tools):
-                return self._tools[name]
+                return None if self._tools[name].is_withheld else self._tools[name]
         # The client can tell the model that there is no such function.
         is_function = self._tools and recipient.startswith(FUNCTIONS) and recipient != FUNCTIONS
         return Tool(recipient.removeprefix(FUNCTIONS)) if is_function else None

@@ -19,6 +19,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _TAG_START = re.compile("<")
 _NOT_PADDING = re.compile(r"[^\s}\]]")
 _NOT_OPENING = re.compile(r"[^\s{]")
+_SCALAR_START = re.compile(r"[\d\-tfTF]")
 _LONGEST_NAME = 256
 
 
@@ -35,6 +36,8 @@ def choose_tool(written: str, tools: Mapping[str, Tool], tagged: bool) -> Tool:
     if len(written) > _LONGEST_NAME:
         raise Malformed
     if name := offered_name(written, tools):
+        if tools[name].is_withheld:  # The client would run it.
+            raise Malformed
         return tools[name]
     if not tagged or not written.strip() or not written.isprintable():
         raise Malformed
@@ -74,7 +77,7 @@ def _copy_arguments(source: Source, tool: Tool, write: Write, closers: tuple[str
         if first in QUOTES and types and "string" not in types:
             text = yield from reader.whole_string(write)
             write(as_other_type(text, types) or quoted(text))
-        elif first.isdigit() and types - {"null"} == {"string"}:
+        elif _SCALAR_START.match(first) and types - {"null"} == {"string"}:
             write(quoted((yield from reader.word())))
         else:
             yield from reader.value(write)
@@ -90,7 +93,7 @@ def _copy_arguments(source: Source, tool: Tool, write: Write, closers: tuple[str
             inner.end(cut=True)
             raise
         inner.end()
-    elif (yield from source.take("null", "None")):
+    elif (yield from source.take("null", "None", "[]")):
         write("{}")
     else:
         raise Malformed

@@ -1,5 +1,6 @@
 """Anthropic's messages of content blocks, and the chat messages that they come to."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -112,7 +113,9 @@ def _instructions(blocks: Sequence[Text | Document]) -> Iterator[dict[str, Any]]
 
 
 def _call(block: ToolUse) -> dict[str, Any]:
-    return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+    # As text, since a model can write an escape for half of a surrogate pair, and that must come back too.
+    arguments = json.dumps(block.input, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return {"id": block.id, "function": {"name": block.name, "arguments": arguments}}
 
 
 def _result(block: ToolResult) -> dict[str, Any]:

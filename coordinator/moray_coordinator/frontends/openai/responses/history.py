@@ -30,7 +30,7 @@ async def conversation_of(body: ResponseRequest, store: ResponseStore) -> list[M
     referred = {
         index: store.get(f"input[{index}].id", response_id_of(str(item.get("id"))))
         for index, item in enumerate(items)
-        if item.get("type") == "item_reference"
+        if item.get("type") == "item_reference" or item.keys() == {"id"}
     }
     if sum(len(stored.output) for stored in referred.values()) > MAX_REFERRED_BYTES:
         raise InvalidRequest("input", f"refers to over {MAX_REFERRED_BYTES} bytes of stored output")
