@@ -157,8 +157,8 @@ class Replies:
         self.usage = Usage(sum(len(reply.request.prompt) for reply in replies[:: self.sampling.n]))
         self.unfinished = len(replies)
         self.with_news: OrderedDict[int, None] = OrderedDict()  # Indices, in the order of their news.
-        self._heard = asyncio.Event()
-        self.listener: Callable[[], None] = self._heard.set  # Called when it is time for `take`.
+        self._reader: asyncio.Future[None] | None = None  # Cheaper than an event.
+        self.listener: Callable[[], None] | None = None  # Called when it is time for `take`.
         self._submitted = self._taken_in_a_row = 0
 
     def __enter__(self) -> "Replies":
@@ -173,7 +173,7 @@ class Replies:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.listener = self._heard.set
+        self.listener = None
         for reply in self.all[: self._submitted]:
             reply.release(error)
         for start in range(0, 0 if self.unfinished else len(self.all), self.sampling.n):
@@ -213,11 +213,11 @@ class Replies:
         if self._taken_in_a_row % _CHUNKS_IN_A_TURN == 0:
             await asyncio.sleep(0)
         while self.unfinished:
-            if taken := self.take():
+            if self.with_news and (taken := self.take()):
                 return taken
             self._taken_in_a_row = 0
-            self._heard.clear()
-            await self._heard.wait()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         raise StopAsyncIteration
 
     async def wholes(self) -> list[Chunk]:
@@ -228,7 +228,10 @@ class Replies:
 
     def _hear(self, index: int) -> None:
         self.with_news[index] = None
-        self.listener()
+        if self.listener:
+            self.listener()
+        elif self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
 
 class JoinedChunks:
