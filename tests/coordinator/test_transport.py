@@ -5,6 +5,7 @@ import time
 
 import grpc
 import pytest
+from google.protobuf.internal.encoder import _VarintBytes
 
 import moray
 from moray_coordinator.frontends.grpc.server import MAX_REQUEST_BYTES
@@ -23,6 +24,26 @@ def test_5_mib_pass_each_way_and_too_much_is_refused(folder):
         with pytest.raises(moray.MorayError, match="RESOURCE_EXHAUSTED"):
             server.client.generate("x" * (MAX_REQUEST_BYTES + 1))
         assert server.client.generate("A", max_tokens=1).text == "A"
+
+
+def sized(number, payload):
+    return bytes([number << 3 | 2]) + _VarintBytes(len(payload)) + payload
+
+
+@pytest.mark.parametrize(
+    "make_data, cause",
+    [
+        (lambda: sized(3, sized(1, b"") * 2**22), "over 524288 fields"),  # empty chat messages
+        (lambda: sized(3, sized(1, sized(4, b"") * 2**22)), "over 524288 fields"),  # one message's calls
+        (lambda: sized(4, sized(7, b"") * 2**22), "over 524288 fields"),  # stop strings
+        (lambda: sized(2, sized(1, bytes(2**23 + 1))), "over 8388608 numbers"),
+        (lambda: sized(1, bytes(2**20))[:-1], "not a valid GenerateRequest"),
+    ],
+)
+def test_a_message_of_countless_items_is_refused_before_it_is_parsed(server, make_data, cause):
+    with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as raised:
+        channel.unary_unary("/moray.v1.Inference/Generate")(make_data())
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT and cause in raised.value.details()
 
 
 def test_a_client_may_ping_all_through_a_silent_call(server):

@@ -13,6 +13,7 @@ from moray_coordinator.caller import trace_headers
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.errors import GenerationFailed, InvalidRequest, Overloaded, RequestError, Unavailable
 from moray_coordinator.frontends.grpc.inference_messages import prompt_from, request_from, response_from
+from moray_coordinator.frontends.grpc.large_messages import Unparsed
 from moray_coordinator.frontends.grpc.stream_writer import has_many_logprobs, send_stream
 from moray_protos import inference_pb2 as pb
 
@@ -36,6 +37,8 @@ def errors_as_status(handler: Handler) -> Handler:
         if coordinator.metrics.watchers:
             trace_headers.set(dict(context.invocation_metadata() or ()))
         try:
+            if isinstance(message, Unparsed):
+                message = await asyncio.to_thread(message.parse)
             response = await handler(service, message, context)
             status = grpc.StatusCode.OK
             return response
@@ -49,6 +52,7 @@ def errors_as_status(handler: Handler) -> Handler:
         finally:
             coordinator.calls.note(f"grpc/{handler.__name__}", status.name, refusal)
 
+    vars(handle)["takes_unparsed"] = True
     return handle
 
 

@@ -14,6 +14,7 @@ from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import OPEN, Access, Tls
 from moray_coordinator.frontends.grpc.cluster_service import ClusterService
 from moray_coordinator.frontends.grpc.inference_service import InferenceService
+from moray_coordinator.frontends.grpc.large_messages import LeaveLargeUnparsed
 from moray_coordinator.replicas.pool import ReplicaPool
 from moray_protos import cluster_pb2, cluster_pb2_grpc, inference_pb2, inference_pb2_grpc
 from moray_worker.contract.errors import StartupError
@@ -47,7 +48,8 @@ async def serve_grpc(
     cluster: ClusterService | None = None,
 ) -> AsyncIterator[str]:
     """Yields the address. Health is SERVING while the pool is ready, and always for the name `liveness`."""
-    server = grpc.aio.server(options=_OPTIONS, interceptors=access.grpc_guards(coordinator.calls))
+    guards = [*access.grpc_guards(coordinator.calls), LeaveLargeUnparsed()]
+    server = grpc.aio.server(options=_OPTIONS, interceptors=guards)
     health_service = health.aio.HealthServicer()
     await health_service.set("liveness", health_pb2.HealthCheckResponse.SERVING)
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(coordinator), server)

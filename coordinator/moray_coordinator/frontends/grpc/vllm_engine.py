@@ -64,6 +64,7 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
                 if not same_id:
                     del self._open[replies.request_id]
 
+    @errors_as_status
     async def Abort(self, message: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         for request_id in message.request_ids:
             for replies in self._open.get(request_id, ()):
@@ -110,6 +111,7 @@ class VllmEngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             constrained_decoding_start="first_token",
         )
 
+    @errors_as_status
     async def GetLoads(self, message: Any, context: ServicerContext) -> pb.GetLoadsResponse:
         links = self._coordinator.pool.links
         running, waiting, free, pages = (
