@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -26,7 +27,10 @@ def fix_version(settings: ServerSettings, checkpoint: Checkpoint) -> Version:
     has_weights = settings.load_format != "dummy"
     if checkpoint.commit is None:
         digest = fingerprint(checkpoint) if has_weights else None
-        return Version(checkpoint.location, fingerprint=digest, source=settings.model)
+        # A link may be pointed at newer weights. On a cluster, each node's may lead elsewhere.
+        follows_links = not (settings.ray_address or checkpoint.gguf)
+        location = os.path.realpath(checkpoint.location) if follows_links else checkpoint.location
+        return Version(location, fingerprint=digest, source=settings.model)
     location = settings.model  # On a cluster, each node fetches it into its own cache.
     if not settings.ray_address:
         location = open_model(settings.model_copy(update={"revision": checkpoint.commit})).location

@@ -180,6 +180,18 @@ def test_the_old_weights_serve_on_when_the_new_do_not_load(folder, newer, gpus):
         assert locations(server) == [str(folder)] * 2
 
 
+def test_the_old_weights_are_still_found_once_their_link_leads_to_new_ones(folder, newer, tmp_path):
+    (current := tmp_path / "current").symlink_to(folder)
+    with FakeFleet(current, 1, admin_key="admin") as server:
+        current.unlink()
+        current.symlink_to(newer)
+        server.broken.add(str(newer))
+        begin(server, "")
+        assert outcome(server).reload_state == "failed"
+        server.wait_for(1)
+        assert locations(server) == [str(folder)]
+
+
 def test_anything_but_new_weights_is_refused_before_a_replica_is_touched(folder, newer, tmp_path):
     def edited(name, edit):
         copy = with_other_weights(folder, tmp_path / name)
