@@ -181,6 +181,12 @@ def _chat(messages: list[Mapping[str, Any]], options: dict[str, Any]) -> dict[st
             vars(call) if isinstance(call, ToolCall) else {"id": call.get("id"), **call["function"]}
             for call in message.get("tool_calls") or ()
         ]
+        calls = [
+            call | {"arguments": json.dumps(call["arguments"])}
+            if isinstance(call.get("arguments"), dict)
+            else call
+            for call in calls
+        ]  # As Hugging Face's templates have them.
         chat["messages"].append({**message, "tool_calls": calls})
     for function in (tool["function"] for tool in options.get("tools", ())):
         parameters = json.dumps(function.get("parameters", {}))

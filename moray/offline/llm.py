@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -70,7 +71,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues one prompt or many: text, token ids, or a dict with `prompt` or `prompt_token_ids`."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if listed and isinstance(listed[0], int):
+        if listed and isinstance(listed[0], Integral):
             listed = [listed]
         return self._run(list(map(_prompt_and_options, listed)), sampling_params, priority, use_tqdm)
 
@@ -94,7 +95,7 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
         }
         conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        prompts = [(list(map(_with_text_content, each)), options) for each in conversations]
+        prompts = [(list(map(_for_the_client, each)), options) for each in conversations]
         return self._run(prompts, sampling_params, priority, use_tqdm)
 
     def close(self) -> None:
@@ -200,9 +201,15 @@ def _prompt_and_options(given: Any) -> tuple[Any, dict[str, Any]]:
     return given.get("prompt_token_ids", given.get("prompt")), {"cache_salt": given.get("cache_salt")}
 
 
-def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(parts := message.get("content"), list):
-        return dict(message)
-    if any(part.get("type") != "text" for part in parts):
-        raise MorayError("INVALID_ARGUMENT", "a message may hold only text")
-    return {**message, "content": "\n".join(part["text"] for part in parts)}
+def _for_the_client(message: Any) -> dict[str, Any]:
+    """From any form that the HTTP API takes."""
+    if not isinstance(message, Mapping):
+        raise MorayError("INVALID_ARGUMENT", "a message must be a dict, with a role and content")
+    own = {name: value for name, value in message.items() if value not in (None, [])}
+    if reasoning := own.pop("reasoning_content", None):
+        own.setdefault("reasoning", reasoning)
+    if isinstance(parts := own.get("content"), list):
+        if any(part.get("type") != "text" for part in parts):
+            raise MorayError("INVALID_ARGUMENT", "a message may hold only text")
+        own["content"] = "\n".join(part["text"] for part in parts)
+    return own

@@ -67,6 +67,14 @@ def test_chat_takes_one_conversation_or_many(llm):
     ] * 3
 
 
+def test_chat_takes_a_history_as_sdks_and_templates_write_it(llm):
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": {"zone": "UTC"}}}
+    said = {"role": "assistant", "content": "Wait", "reasoning_content": "Hm", "refusal": None}
+    history = [{"role": "user", "content": "When?"}, said | {"tool_calls": [call]}]
+    [result] = llm.chat([*history, {"role": "tool", "content": "Noon", "tool_call_id": "1"}])
+    assert "Wait" in result.prompt and "Noon" in result.prompt
+
+
 def test_a_bad_prompt_or_an_interrupt_ends_only_its_call(llm):
     endless = SamplingParams(max_tokens=None, **GREEDY)
     with pytest.raises(MorayError, match="INVALID_ARGUMENT: prompt 1: ") as failure:

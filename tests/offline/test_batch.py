@@ -68,6 +68,11 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(server, tmp_path, monke
     assert good["error"] is None and good["response"]["body"]["usage"]["completion_tokens"] == 2
 
 
+def test_a_line_whose_body_is_too_large_for_the_server_gets_its_row(server, tmp_path):
+    rows, _ = answer(server, tmp_path, f"{line('large', prompt='海' * 6_000_000)}\n{line('b')}".encode())
+    assert (rows[0]["response"]["status_code"], texts(rows[1:])) == (413, [("b", "ABA")])
+
+
 def test_a_run_cut_anywhere_carries_on_without_repeating_or_losing_a_row(server, tmp_path):
     content = "\n".join(line("same", prompt="A", max_tokens=count) for count in range(1, 6)).encode()
     expected = texts(answer(server, tmp_path, content)[0])
