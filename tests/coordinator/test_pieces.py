@@ -2,12 +2,13 @@
 
 import random
 
+import psutil
 import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from moray_coordinator.text import pieces
-from moray_coordinator.text.tokenizer import Tokenizer
+from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 
 WORDS = (
     *(
@@ -96,3 +97,11 @@ def test_a_stretch_without_breaks_is_encoded_up_to_its_limit(whole, monkeypatch)
     assert ours.encode(text, True, most=len(expected)) == expected
     with pytest.raises(pieces.UnbrokenText):
         ours.encode(text * 3, True)
+
+
+def test_words_that_were_seen_once_do_not_pile_up(folder):
+    tokenizer, letters = load_tokenizer(folder, 323), random.Random(0)
+    before = psutil.Process().memory_info().rss
+    for _ in range(8000):
+        tokenizer.encode("".join(letters.choices("qxzjkv", k=250)), False)
+    assert psutil.Process().memory_info().rss - before < 30 * 2**20

@@ -13,6 +13,9 @@ from moray_coordinator.text.pieces import encode_in_pieces, pieces_of
 from moray_worker.contract.errors import StartupError
 
 MAX_TOKENS = 2**22
+_CACHED_WORDS = (
+    1000  # Each thread keeps this many for good, at up to 8 KiB each. The library's choice is 10,000.
+)
 
 
 class Tokenizer:
@@ -93,6 +96,8 @@ def _parse(definition: str) -> tokenizers.Tokenizer:
     # Fine-tuning scripts often leave these set in the saved file.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
+        tokenizer.model._resize_cache(_CACHED_WORDS)
     return tokenizer
 
 
