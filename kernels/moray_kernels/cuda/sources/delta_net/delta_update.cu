@@ -78,18 +78,13 @@ struct Block {
     const uint4 new_key = Settle ? uint4{} : Share::load_vector(p.b(run.token, run.group));
     query = Octet::from(Settle ? uint4{} : Share::load_vector(p.c(run.token, run.group)));
     const float new_step = Settle ? 0 : p.step(run.token, head()), rate = p.decay_rate[head()];
-    // Every kept token is requested before `pending` is known, and those past it are then selected away.
-    constexpr int kLast = kDeferredSteps - 2;
-    const bool has_log = p.pending.count;
-    const uint4 old_key = has_log ? Share::load_vector(kept_key(min(team(), kLast))) : uint4{};
-    const float old_step = has_log ? kept_steps()[min(j, kLast)] : 0;
+    const uint4 own_key = team() < pending    ? Share::load_vector(kept_key(team()))
+                          : team() == pending ? new_key
+                                              : uint4{};
+    const float step = j < pending ? kept_steps()[j] : j == pending ? new_step : 0;
 #pragma unroll
-    for (int i = 0; i <= kLast; ++i) deltas[i] = has_log ? kept_deltas(i)[within + my_row()] : 0;
+    for (int i = 0; i < kDeferredSteps - 1; ++i) deltas[i] = i < pending ? kept_deltas(i)[within + my_row()] : 0;
 
-    const uint4 own_key = team() < pending ? old_key : team() == pending ? new_key : uint4{};
-    const float step = j < pending ? old_step : j == pending ? new_step : 0;
-#pragma unroll
-    for (int i = 0; i <= kLast; ++i) deltas[i] = i < pending ? deltas[i] : 0;
     key = Octet::from(new_key);
     decay = expf(rate * reduce_lanes<kDeferredSteps>(step));
     const float weight = expf(rate * reduce_lanes<kDeferredSteps>(j > team() ? step : 0));
@@ -159,18 +154,13 @@ __global__ void __launch_bounds__(kUpdateThreads, BlockRows == 16   ? 6
   begin_long_kernel();
   if (Settle ? run.slot == 0 : skip_padding(p, run.slot, run.token, run.first, BlockRows)) return;
 
-  if constexpr (!Settle) {
-    block.request_state();
-    __syncwarp();  // or the compiler first waits for the small loads
-  }
   const bool has_log = p.pending.count && (!Settle || p.prefill[run.token].has_state);
   block.pending = has_log ? *block.counts() & (kDeferredSteps - 1) : 0;
   const bool has_work = !Settle || block.pending > 0;
   float value = 0, beta = 0;
   if (has_work) {
-    if constexpr (Settle) {
-      block.request_state();
-    } else {
+    block.request_state();
+    if constexpr (!Settle) {
       value = __bfloat162float(p.xbc[run.token][run.first + block.my_row()]);
       beta = p.strengths.of(run.token, block.head());
     }
