@@ -21,7 +21,7 @@ from tests.kernels.inputs import (
     with_empty_rows,
     with_padding,
 )
-from tests.kernels.test_mamba import STATE_TYPES, batch_of
+from tests.kernels.test_mamba import STATE_TYPES, batch_of, steps_of_any_chunks
 
 pytestmark = pytest.mark.gpu
 
@@ -50,13 +50,7 @@ def test_scan_in_any_chunks(portable, shape, state_dtype):
     use(operations, shape, Update("simple", 16))
     layer = random_delta_net(shape)
     cache, expected = poisoned_cache(shape, operations, 7), poisoned_cache(shape, oracle, 7)
-    for batch in (
-        batch_of(prefill=[(1, 0, 5), (2, 0, 127), (4, 0, 129), (3, 0, 1), (5, 0, 2)]),
-        batch_of([(3, 1), (1, 5)], [(2, 127, 64), (5, 2, 2), (4, 0, 1)]),
-        batch_of(prefill=[(5, 4, 300)]),
-        batch_of(prefill=[(3, 2, 1024)]),
-        batch_of(prefill=[(1, 6, 65)]),
-    ):
+    for batch in steps_of_any_chunks():
         vkq, ab = inputs_for(batch, shape)
         y = operations.delta_rule(vkq, ab, layer, cache, batch)
         assert_close(y, oracle.delta_rule(vkq.float(), ab, layer, expected, batch), 2**-4)

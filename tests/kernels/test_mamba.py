@@ -39,6 +39,17 @@ def batch_of(decode=(), prefill=()):
     return Batch.from_rows(decode, prefill, torch.zeros((1, 1), dtype=torch.int32, device=GPU))
 
 
+def steps_of_any_chunks():
+    """For slots 1 to 5."""
+    return (
+        batch_of(prefill=[(1, 0, 5), (2, 0, 127), (4, 0, 129), (3, 0, 1), (5, 0, 2)]),
+        batch_of([(3, 1), (1, 5)], [(2, 127, 64), (5, 2, 2), (4, 0, 1)]),
+        batch_of(prefill=[(5, 4, 300)]),
+        batch_of(prefill=[(3, 2, 1024)]),
+        batch_of(prefill=[(1, 6, 65)]),
+    )
+
+
 def use(operations, shape, update):
     operations.mamba_kernels.updates[shape] = {2**power: update for power in range(8)}
 
@@ -57,13 +68,7 @@ def test_scan_and_convolution_in_any_chunks(portable, shape, state_dtype):
     use(operations, shape, Update("simple", 16))
     layer = random_mamba(shape)
     cache, expected = poisoned_cache(shape, operations, 7), poisoned_cache(shape, oracle, 7)
-    for batch in (
-        batch_of(prefill=[(1, 0, 5), (2, 0, 127), (4, 0, 129), (3, 0, 1), (5, 0, 2)]),
-        batch_of([(3, 1), (1, 5)], [(2, 127, 64), (5, 2, 2), (4, 0, 1)]),
-        batch_of(prefill=[(5, 4, 300)]),
-        batch_of(prefill=[(3, 2, 1024)]),
-        batch_of(prefill=[(1, 6, 65)]),
-    ):
+    for batch in steps_of_any_chunks():
         xbc, dt = inputs_for(batch, shape)
         assert_close(
             operations.convolve(xbc, layer, cache, batch),
