@@ -38,11 +38,8 @@ class DeltaNetKernels(RecurrentKernels[DeltaNetShape, DeltaNet]):
         self._card.run("delta_update", *recurrence, *rows, b, update.block_rows, defers, *pending)
 
     def _scan(self, xbc: Tensor, dt: Tensor, y: Tensor, layer: DeltaNet, cache: Cache, batch: Batch) -> None:
-        card, prefill, (*recurrence, b) = (
-            self._card,
-            batch.prefill_rows,
-            _recurrence(xbc, dt, y, layer, cache),
-        )
+        card, prefill = self._card, batch.prefill_rows
+        *recurrence, b = _recurrence(xbc, dt, y, layer, cache)
         assert prefill is not None
         if self._options.may_defer:
             pending = (cache[name] for name in PENDING)

@@ -21,9 +21,8 @@ class Engine:
         self._adjust = LogitAdjuster(runner.operations.device, runner.drafts)
         self._publish = publish
         self._in_flight: tuple[Step, Staging] | None = None
-        self._busy_since: float | None = (
-            None  # When the device turned to the step in flight, if it was waiting.
-        )
+        # When the device turned to the step in flight, if it was waiting.
+        self._busy_since: float | None = None
 
     @property
     def busy(self) -> bool:

@@ -77,11 +77,8 @@ class Runner:
         """Launches the draw, and gives its tokens to every rank's next step and to rank 0's host."""
         staging, words, spans = self._staging, self._words, plan.spans
         if logits is not None:
-            slots, lengths, last_tokens = (
-                words[spans.sample_slots],
-                self.model_pass.lengths,
-                self.model_pass.last_tokens,
-            )
+            slots = words[spans.sample_slots]
+            lengths, last_tokens = self.model_pass.lengths, self.model_pass.last_tokens
             wide, self._wide = self._wide, None
             positions = wide.draw_positions(lengths) if wide else lengths.index_select(0, slots)
             if self._split:
