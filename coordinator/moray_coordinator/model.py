@@ -17,7 +17,7 @@ from moray_coordinator.settings import ServerSettings
 from moray_coordinator.text.from_gguf import load_gguf_text
 from moray_coordinator.text.template import ChatTemplate, load_chat_template, read_named_tokens
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 from moray_worker.contract.sampling import Sampling
 from moray_worker.describe.config import read_json
 from moray_worker.describe.download import download_metadata
@@ -85,10 +85,8 @@ def _load_text(
 def _template_source(given: str) -> str:
     if "{" in given and not os.path.isfile(given):
         return given
-    try:
+    with as_startup_error(OSError, ValueError, saying="cannot read --chat-template"):
         return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read --chat-template: {error}") from None
 
 
 def _generation_config(checkpoint: Checkpoint, whose: str) -> dict[str, Any]:
@@ -110,21 +108,17 @@ def _sampling_defaults(checkpoint: Checkpoint, settings: ServerSettings) -> dict
             given["temperature"] = 0.0
         if "max_new_tokens" in given:
             given["max_tokens"] = given.pop("max_new_tokens")
-        try:
+        with as_startup_error(InvalidRequest, saying=source):
             if shaping := given.keys() & {"n", "seed", "logprobs", "prompt_logprobs"}:
                 raise InvalidRequest(min(shaping), "is for each request to choose")
             defaults |= checked(Sampling, given, vocab_size=checkpoint.vocab_size).model_dump(
                 exclude_unset=True
             )
-        except InvalidRequest as error:
-            raise StartupError(f"{source}: {error}") from None
     return defaults
 
 
 def _template_defaults(settings: ServerSettings) -> dict[str, Any]:
     given = settings.default_chat_template_kwargs
-    try:
+    with as_startup_error(InvalidRequest, saying="--default-chat-template-kwargs"):
         check_chat(Chat([{"role": "user", "content": ""}], chat_template_kwargs=given))
-    except InvalidRequest as error:
-        raise StartupError(f"--default-chat-template-kwargs: {error}") from None
     return given

@@ -17,7 +17,7 @@ from moray._channel import chosen_key
 from moray.bench.load import Timing
 from moray.bench.rows import Row
 from moray_coordinator.errors import GenerationFailed
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 _LONGEST_SILENCE_SECONDS = 1800
 _WORDS = ["".join(pair) for pair in itertools.product(string.ascii_lowercase, repeat=2)]
@@ -29,10 +29,8 @@ def open_session(url: str, api_key: str | None) -> aiohttp.ClientSession:
         raise StartupError(f"--url is {url!r}, and must be like http://HOST:PORT")
     key = chosen_key(api_key)
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    try:
+    with as_startup_error(ValueError, saying=f"--url is {url!r}"):
         base = URL(url.rstrip("/").removesuffix("/v1") + "/")
-    except ValueError as error:
-        raise StartupError(f"--url is {url!r}: {error}") from None
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=_LONGEST_SILENCE_SECONDS)
     return aiohttp.ClientSession(
         base, headers=headers, connector=aiohttp.TCPConnector(limit=0), timeout=timeout

@@ -11,7 +11,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from moray_coordinator.settings import ServerSettings
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 _OURS = re.compile(r"(MORAY|VLLM)[_-]", re.IGNORECASE)
 # `set`, `setenv` and `$env:` are other shells' ways.
@@ -35,10 +35,8 @@ def load_environment(file: Path = Path(".env")) -> None:
 
 
 def _read(file: Path) -> dict[str, str]:
-    try:
+    with as_startup_error(OSError, saying=f"cannot read {file}"):
         content = file.read_bytes()
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error}") from None
     # Windows PowerShell's `>` writes UTF-16.
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     values = {}

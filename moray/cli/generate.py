@@ -10,7 +10,7 @@ from moray.cli.talking import (
     print_reply,
     sampling_from,
 )
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 HELP = "Print the reply to one prompt."
 
@@ -46,7 +46,5 @@ async def run(arguments: argparse.Namespace) -> None:
 
 
 def _read_standard_input() -> str:
-    try:
+    with as_startup_error(UnicodeDecodeError, saying="standard input is not UTF-8"):
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise StartupError(f"standard input is not UTF-8: {error}") from None

@@ -1,7 +1,7 @@
 import argparse
 import asyncio
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 HELP = "Work with Moray's GPU kernels."
 
@@ -20,10 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> None:
     from moray_kernels import KernelError, build_kernels
 
-    try:
+    with as_startup_error(KernelError):
         libraries = await asyncio.to_thread(build_kernels, arguments.arch or _architectures_here())
-    except KernelError as error:
-        raise StartupError(str(error)) from None
     for library in libraries:
         print(library)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from moray.cli.server_flags import add_server_flags, settings_from
 from moray_coordinator.settings import ServerSettings, flag_of
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 from moray_worker.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -70,10 +70,8 @@ def make_report(settings: ServerSettings, card_bytes: int | None) -> dict[str, A
     if checkpoint.gguf or settings.tokenizer or (checkpoint.folder / "tokenizer.json").exists():
         load_served_model(settings.model, checkpoint, settings)  # For its refusals.
     hardware, card_bytes, most_ranks = _hardware(settings, card_bytes)
-    try:
+    with as_startup_error(KernelError):
         options = kernel_options(settings, checkpoint, torch.device("cuda" if card_bytes else "cpu"))
-    except KernelError as error:
-        raise StartupError(str(error)) from None
     has_files = settings.load_format != "dummy" and checkpoint.has_weight_files()
     longest = settings.max_model_len or checkpoint.max_positions
     lengths = [*(length for length in _LENGTHS if length < longest), longest]

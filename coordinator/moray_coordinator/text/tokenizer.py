@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from moray_coordinator.text.pieces import encode_in_pieces, pieces_of
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import as_startup_error
 
 MAX_TOKENS = 2**22
 # Each thread keeps this many for good, at up to 8 KiB each. The library's choice is 10,000.
@@ -84,10 +84,8 @@ def load_tokenizer(folder: Path, vocab_size: int) -> Tokenizer | None:
     path = folder / "tokenizer.json"
     if not path.exists():
         return None
-    try:
+    with as_startup_error(Exception, saying=f"cannot read {path}"):  # The library raises nothing narrower.
         return Tokenizer(path.read_text(encoding="utf-8-sig"), vocab_size)
-    except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"cannot read {path}: {error}") from None
 
 
 def _parse(definition: str) -> tokenizers.Tokenizer:

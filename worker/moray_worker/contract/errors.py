@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _FULL_BYTES = 2**20
 
@@ -13,6 +14,15 @@ class StartupError(Exception):
 
 class TooLittleMemory(StartupError):
     """The start adds to it how the memory was to be divided."""
+
+
+@contextmanager
+def as_startup_error(*kinds: type[Exception], saying: str = "") -> Iterator[None]:
+    """Errors of these kinds keep their own words, which follow `saying` and a colon."""
+    try:
+        yield
+    except kinds as error:
+        raise StartupError(f"{saying}: {error}" if saying else str(error)) from None
 
 
 def with_full_disks(cause: str, *folders: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import as_startup_error
 from moray_worker.describe.gguf.files import part_names
 from moray_worker.describe.metadata import Checkpoint, weight_files
 
@@ -26,10 +26,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     else:
         configs = (checkpoint.folder / name for name in ("config.json", "hf_quant_config.json"))
         files = [*filter(Path.exists, configs), *weight_files(checkpoint.folder)]
-    try:
+    with as_startup_error(OSError, saying=f"cannot read {checkpoint.location}"):
         return _joined(map(_digest, files)).hex()
-    except OSError as error:
-        raise StartupError(f"cannot read {checkpoint.location}: {error}") from None
 
 
 def _digest(file: Path) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 from moray_worker.contract.settings import EngineSettings, HubOptions
 from moray_worker.contract.speculation import Speculation
 from moray_worker.describe.config import Config, read_json
@@ -83,10 +83,8 @@ class Checkpoint:
         if self.gguf:
             return tokenizer_definition(self.gguf.fields)
         path = self.folder / "tokenizer.json"
-        try:
+        with as_startup_error(OSError, ValueError, saying=f"cannot read {path}"):
             return path.read_text(encoding="utf-8-sig") if path.exists() else None
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from None
 
     def under_flags(self, load_format: str, quantization: str | None) -> "Checkpoint":
         """The model as --load-format and --quantization make it. They must not contradict the files."""

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 from moray_worker.scheduling.plan import Plan
 
 _NUMBER = struct.Struct("<Q")
@@ -67,12 +67,10 @@ class Followers:
         self._connections: dict[int, socket.socket] = {}
         with listener:
             listener.settimeout(_DEADLINE_SECONDS)
-            try:
+            with as_startup_error(OSError, saying="the other ranks did not become ready"):
                 for _ in range(1, size):
                     connection = _accept_rank(listener, secret)
                     self._connections[_receive_number(connection)] = connection
-            except OSError as error:
-                raise StartupError(f"the other ranks did not become ready: {error}") from error
         if sorted(self._connections) != list(range(1, size)):
             raise StartupError("something other than the replica's ranks connected to rank 0")
         self.finished_steps = dict.fromkeys(range(1, size), 0)

@@ -7,7 +7,7 @@ import torch
 
 from moray_kernels import KernelError, KernelOptions, Operations, create_operations
 from moray_kernels.cuda.host import check_host
-from moray_worker.contract.errors import StartupError, TooLittleMemory
+from moray_worker.contract.errors import StartupError, TooLittleMemory, as_startup_error
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import Checkpoint, open_model
 from moray_worker.execution.cache_moves import cache_sizes
@@ -41,10 +41,8 @@ log = structlog.get_logger()
 def choose_device(settings: EngineSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
-    try:
+    with as_startup_error(KernelError):
         check_host(settings.portable_kernels)
-    except KernelError as error:
-        raise StartupError(str(error)) from None
     return torch.device("cuda", torch.cuda.current_device())
 
 

@@ -4,7 +4,7 @@ import random
 
 import tokenizers
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 from moray_worker.describe.metadata import Checkpoint
 
 TEXT = (
@@ -34,10 +34,9 @@ def token_ids(checkpoint: Checkpoint) -> tuple[list[int], bool]:
     definition = checkpoint.tokenizer_definition()
     if definition is None:
         return random.Random(0).choices(range(checkpoint.vocab_size), k=count), False
-    try:
+    # The library raises nothing narrower.
+    with as_startup_error(Exception, saying=f"cannot read the tokenizer of {checkpoint.location}"):
         tokenizer = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"cannot read the tokenizer of {checkpoint.location}: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     ids: list[int] = tokenizer.encode(TEXT).ids[:count]
