@@ -38,12 +38,5 @@ class Coordinator:
         tokenizer, sampling, token_bytes = self.model.tokenizer, request.sampling, None
         if tokenizer:
             token_bytes = tokenizer.token_bytes if sampling.skip_special_tokens else tokenizer.spelled_bytes
-        return OutputPipeline(
-            token_bytes,
-            sampling.stop,
-            frozenset(request.stop_token_ids),
-            parser=request.make_parser() if request.make_parser else None,
-            min_tokens=sampling.min_tokens,
-            keeps_stop=sampling.include_stop_str_in_output,
-            thinking_budget=sampling.thinking_token_budget,
-        )
+        parser = request.make_parser() if request.make_parser else None
+        return OutputPipeline(token_bytes, sampling, frozenset(request.stop_token_ids), parser)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from moray_coordinator.generation.pipeline import OutputPipeline
 from moray_coordinator.generation.reply import JoinedChunks
+from moray_worker.contract.sampling import Sampling
 
 
 class Read(NamedTuple):
@@ -18,7 +19,7 @@ class Read(NamedTuple):
 
 def read(pieces, tokens, parser, *, stops=(), end_tokens=(), sizes=None):
     """All at once, or in groups whose sizes the generator `sizes` draws."""
-    pipeline = OutputPipeline(pieces, stops, frozenset(end_tokens), parser=parser)
+    pipeline = OutputPipeline(pieces, Sampling(stop=list(stops)), frozenset(end_tokens), parser=parser)
     joined, done, chunk = JoinedChunks(), 0, None
     while not (chunk and chunk.finish_reason):
         end = done + sizes.randint(0, 4) if sizes else len(tokens)

@@ -3,13 +3,14 @@ import random
 import pytest
 
 from moray_coordinator.generation.pipeline import OutputPipeline
+from moray_worker.contract.sampling import Sampling
 
 BYTES = [bytes([value]) for value in range(256)]
 
 
 def stream(pieces, stops=(), stop_ids=frozenset()):
     """Feeds a piece a token, and returns the chunks."""
-    pipeline, chunks = OutputPipeline(pieces, stops, stop_ids), []
+    pipeline, chunks = OutputPipeline(pieces, Sampling(stop=list(stops)), stop_ids), []
     for token in range(len(pieces)):
         chunks.append(pipeline.feed([token], "length" if token == len(pieces) - 1 else None))
         if chunks[-1].finish_reason:
@@ -63,11 +64,16 @@ def test_any_grouping_of_any_tokens_gives_the_text_read_a_character_at_a_time():
     for _ in range(5000):
         tokens = rng.choices(range(len(pieces)), k=rng.randint(1, 14))
         stops = ["".join(rng.choices("aabé😀\ufffd", k=rng.randint(1, 4))) for _ in range(rng.randint(0, 3))]
-        whole = OutputPipeline(pieces, stops, frozenset()).feed(tokens, "length")
+        whole = OutputPipeline(pieces, Sampling(stop=list(stops)), frozenset()).feed(tokens, "length")
         decoded = b"".join(pieces[token] for token in tokens).decode(errors="replace")
         assert (whole.parts.text, whole.finish_reason) == read_by_character(decoded, stops)
 
-        pipeline, text, ids, finish_reason = OutputPipeline(pieces, stops, frozenset()), "", [], None
+        pipeline, text, ids, finish_reason = (
+            OutputPipeline(pieces, Sampling(stop=list(stops)), frozenset()),
+            "",
+            [],
+            None,
+        )
         while not finish_reason:
             end = len(ids) + rng.randint(0, 4)
             chunk = pipeline.feed(tokens[len(ids) : end], "length" if end >= len(tokens) else None)

@@ -12,6 +12,7 @@ from moray_coordinator.generation.reply import Replies, Reply
 from moray_coordinator.generation.request import ValidRequest
 from moray_coordinator.metrics import Metrics
 from moray_coordinator.replicas.pool import ReplicaPool
+from moray_worker.contract.sampling import Sampling
 
 REQUEST = ValidRequest(0, [1], 99)
 
@@ -43,7 +44,9 @@ async def settle():
 @asynccontextmanager
 async def call(n=1):
     pool, stream = ReplicaPool(n, failover_seconds=60), Stream()
-    replies = [Reply(REQUEST, pool, OutputPipeline(None, (), set()), Metrics("m", pool)) for _ in range(n)]
+    replies = [
+        Reply(REQUEST, pool, OutputPipeline(None, Sampling(), set()), Metrics("m", pool)) for _ in range(n)
+    ]
     with Replies(replies) as entered:
         sending = send_stream(
             entered, lambda i, chunk, _: (i, chunk.token_ids, chunk.finish_reason), stream.write

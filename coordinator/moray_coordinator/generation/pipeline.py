@@ -7,6 +7,7 @@ from moray_coordinator.chat.parser import Parser
 from moray_coordinator.chat.parts import Parts
 from moray_coordinator.generation.request import Chunk
 from moray_coordinator.replicas.generation import FinishReason
+from moray_worker.contract.sampling import Sampling
 
 
 class StopMatcher:
@@ -47,29 +48,26 @@ class OutputPipeline:
     def __init__(
         self,
         token_bytes: Sequence[bytes] | None,
-        stops: Sequence[str],
+        sampling: Sampling,
         stop_token_ids: Set[int],
-        *,
         parser: Parser | None = None,
-        min_tokens: int = 0,
-        keeps_stop: bool = False,
-        thinking_budget: int | None = None,
     ) -> None:
         """Without `token_bytes` the reply has no text."""
         self.reasoning_tokens = 0
         self.is_out_of_thought = False  # It reads no more until `expect_closing`.
-        self._thinking_budget = thinking_budget if parser and thinking_budget != -1 else None
+        budget = sampling.thinking_token_budget
+        self._thinking_budget = budget if parser and budget != -1 else None
         self._closing_tokens = 0
         self._token_bytes = token_bytes
         self._stop_token_ids = stop_token_ids
         self._parser = parser
         self._markers = parser.markers if parser else {}
         self._unusual_tokens = frozenset(stop_token_ids).union(self._markers)
-        self._goes_token_by_token = bool(stops or (parser and parser.spells_markers))
+        self._goes_token_by_token = bool(sampling.stop or (parser and parser.spells_markers))
         self._goes_token_by_token |= self._thinking_budget is not None
-        self._matcher = StopMatcher(stops, keeps_stop)
-        self._keeps_stop = keeps_stop
-        self._unstoppable_tokens = min_tokens
+        self._keeps_stop = sampling.include_stop_str_in_output
+        self._matcher = StopMatcher(sampling.stop, self._keeps_stop)
+        self._unstoppable_tokens = sampling.min_tokens
         self._unfinished_character = b""
         self._has_called = False
 
