@@ -1,6 +1,7 @@
 """Makes token ids of a prompt. That belongs in a thread, and stops once they cannot fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,19 @@ def field_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
+@contextmanager
+def _blaming(field: str, context: int | None = None) -> Iterator[None]:
+    """Names the field in the tokenizer's errors. Given a `context`, too many tokens overflow that."""
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise InvalidRequest(field, "must hold valid Unicode text") from None
+    except (TooManyTokens, UnbrokenText) as error:
+        if context and isinstance(error, TooManyTokens):
+            raise ContextOverflow(field, error.count, context) from None
+        raise InvalidRequest(field, str(error)) from None
+
+
 @dataclass(frozen=True)
 class PromptEncoder:
     vocab_size: int
@@ -32,28 +46,20 @@ class PromptEncoder:
         room, kept = context - 1, sampling.truncate_prompt_tokens
         if kept:
             kept = min(kept, room) if kept > 0 else room
-        try:
+        with _blaming(field_of(prompt), None if kept else context):
             ids, conversation = self._encode(prompt, sampling.add_special_tokens, room, kept)
-        except TooManyTokens as error:
-            if kept:
-                raise InvalidRequest(field_of(prompt), str(error)) from None
-            raise ContextOverflow(field_of(prompt), error.count, context) from None
         if not ids:
             raise InvalidRequest(field_of(prompt), "is empty")
         return ids[-kept:] if kept else ids, conversation
 
     def encode(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
-        try:
+        with _blaming(field_of(prompt)):
             return self._encode(prompt, add_special_tokens, MAX_TOKENS)[0]
-        except TooManyTokens as error:
-            raise InvalidRequest(field_of(prompt), str(error)) from None
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         tokenizer = self.tokenizer_for("token_ids")
-        try:
+        with _blaming("token_ids"):
             return tokenizer.decode(self._checked_ids("token_ids", ids, MAX_TOKENS), skip_special_tokens)
-        except TooManyTokens as error:
-            raise InvalidRequest("token_ids", str(error)) from None
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -64,18 +70,13 @@ class PromptEncoder:
         self, prompt: Prompt, add_special_tokens: bool, most: int, kept: int | None = None
     ) -> tuple[list[int], Conversation | None]:
         field, conversation, most = field_of(prompt), None, MAX_TOKENS if kept else most
-        try:
-            if isinstance(prompt, str):
-                prompt.encode()
-                prompt = self.tokenizer_for(field).encode(prompt, add_special_tokens, most, kept)
-            elif isinstance(prompt, Chat):
-                conversation = self._conversation(prompt)
-                assert self.dialect
-                prompt = self.dialect.encode(conversation, most)
-        except UnicodeEncodeError:
-            raise InvalidRequest(field, "must hold valid Unicode text") from None
-        except UnbrokenText as error:
-            raise InvalidRequest(field, str(error)) from None
+        if isinstance(prompt, str):
+            prompt.encode()
+            prompt = self.tokenizer_for(field).encode(prompt, add_special_tokens, most, kept)
+        elif isinstance(prompt, Chat):
+            conversation = self._conversation(prompt)
+            assert self.dialect
+            prompt = self.dialect.encode(conversation, most)
         return self._checked_ids(field, prompt, most), conversation
 
     def _conversation(self, chat: Chat) -> Conversation:
