@@ -25,9 +25,7 @@ import structlog
 from moray_worker.contract.errors import StartupError, with_full_disks
 from moray_worker.contract.logs import configure_logging
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.contract.status import RankStatus, Rendezvous, Reporter
-
-__all__ = ["Rank", "RankStatus", "Rendezvous"]
+from moray_worker.contract.status import Listeners, RankStatus, Rendezvous, Reporter
 
 log = structlog.get_logger()
 
@@ -52,8 +50,8 @@ class Rank:
         self._index = index
         self._host = host
         self._fingerprint = fingerprint
-        self._rendezvous: Future[Rendezvous] = Future()
-        self._listeners: tuple[socket.socket, socket.socket] | None = None
+        self._meeting: Future[tuple[Rendezvous, Listeners | None]] = Future()
+        self._listeners: Listeners | None = None
         self._reporter = Reporter()
         self._error: Exception | None = None
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
@@ -66,7 +64,7 @@ class Rank:
         return Rendezvous(self._host, store.getsockname()[1], plans.getsockname()[1], secret, store_file)
 
     def start(self, rendezvous: Rendezvous) -> None:
-        self._rendezvous.set_result(rendezvous)
+        self._meeting.set_result((rendezvous, self._listeners))
 
     def status(self) -> RankStatus:
         return self._reporter.status
@@ -80,23 +78,20 @@ class Rank:
             threading.Thread(target=_open_gpu, name="driver", daemon=True).start()
         try:
             with _kept_from_collection():
-                from moray_worker.service.rank import prepare_rank, run_rank
+                from moray_worker.service.rank import run_rank
 
-            prepare_rank(self._settings, self._host, self._fingerprint, self._reporter)
-            rendezvous, listeners = self._rendezvous.result(), self._listeners
-            place = self._index, self._host, rendezvous, listeners
-            run_rank(self._settings, self._fingerprint, *place, self._reporter)
+            run_rank(
+                self._settings, self._index, self._host, self._fingerprint, self._meeting, self._reporter
+            )
         except Exception as error:
             # Holding the error keeps this rank's connections open. Otherwise the other ranks would fail
             # too, and their "connection closed" could be reported instead of the cause.
             self._error = error
-            if isinstance(error, StartupError):
-                self._reporter.fail(with_full_disks(str(error)))
-            else:
+            cause = str(error)
+            if not isinstance(error, StartupError):
                 log.exception("rank failed")
-                self._reporter.fail(
-                    with_full_disks(f"rank {self._index} failed: {type(error).__name__}: {error}")
-                )
+                cause = f"rank {self._index} failed: {type(error).__name__}: {cause}"
+            self._reporter.fail(with_full_disks(cause))
 
 
 def _open_gpu() -> None:

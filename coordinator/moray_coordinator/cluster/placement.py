@@ -17,7 +17,7 @@ from moray_coordinator.cluster.reservation import Reservation
 from moray_coordinator.replicas.replica import RankPlace, Replica, check_cards
 from moray_coordinator.settings import ServerSettings
 from moray_worker.contract.errors import StartupError, with_full_disks
-from moray_worker.entry import RankStatus
+from moray_worker.contract.status import RankStatus
 
 log = structlog.get_logger()
 

@@ -1,6 +1,9 @@
 """What a rank tells the process that started it."""
 
+import socket
 from dataclasses import dataclass, field, replace
+
+Listeners = tuple[socket.socket, socket.socket]  # Rank 0's: the store's and the plans'.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import gc
 import os
-import socket
+from concurrent.futures import Future
 
 import structlog
 import torch
@@ -10,7 +10,7 @@ import torch
 from moray_protos import replica_pb2
 from moray_worker.contract.errors import StartupError
 from moray_worker.contract.settings import EngineSettings
-from moray_worker.contract.status import Rendezvous, Reporter
+from moray_worker.contract.status import Listeners, Rendezvous, Reporter
 from moray_worker.describe.fingerprint import fingerprint
 from moray_worker.describe.metadata import open_model
 from moray_worker.execution.engine import Engine
@@ -30,13 +30,6 @@ _LAST_WORDS_SECONDS = 5.0
 _GROUP_SECONDS = 3600.0
 
 
-def prepare_rank(settings: EngineSettings, host: str, expected: str | None, reporter: Reporter) -> None:
-    device = choose_device(settings)
-    reporter.progress("fetching the model's files")
-    _check_files(settings, host, expected)
-    reporter.prepared(torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
-
-
 def _check_files(settings: EngineSettings, host: str, expected: str | None) -> None:
     checkpoint = open_model(settings)
     if expected and (found := fingerprint(checkpoint)) != expected:
@@ -48,15 +41,18 @@ def _check_files(settings: EngineSettings, host: str, expected: str | None) -> N
 
 def run_rank(
     settings: EngineSettings,
-    expected: str | None,
     rank: int,
     host: str,
-    rendezvous: Rendezvous,
-    listeners: tuple[socket.socket, socket.socket] | None,
+    expected: str | None,
+    meeting: Future[tuple[Rendezvous, Listeners | None]],
     reporter: Reporter,
 ) -> None:
-    """Returns only when the replica has failed. Rank 0 has the `listeners`: the store's and the plans'."""
+    """Returns only when the replica has failed. The `meeting` comes once every rank has the files."""
     size, device = settings.tensor_parallel_size, choose_device(settings)
+    reporter.progress("fetching the model's files")
+    _check_files(settings, host, expected)
+    reporter.prepared(torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
+    rendezvous, listeners = meeting.result()
     if device.type == "cpu":
         cores = len(os.sched_getaffinity(0))
         torch.set_num_threads(max(1, min(cores // size, torch.get_num_threads())))  # Or OMP_NUM_THREADS.
