@@ -30,8 +30,11 @@ def on_ranks(size, work, timeout_seconds=60):
         return list(threads.map(run, range(size)))
 
 
-def load_on_cpu(folder, group, dtype=torch.float32, **arguments):
-    checkpoint = open_checkpoint(folder, weights=arguments.get("load_format") != "dummy")
+def load_on_cpu(folder, group, dtype=torch.float32, quantization=None, **arguments):
+    load_format = arguments.get("load_format", "auto")
+    checkpoint = open_checkpoint(folder, weights=load_format != "dummy").under_flags(
+        load_format, quantization
+    )
     return load_model(checkpoint, ReferenceOperations(KernelOptions(dtype=dtype), CPU), group, **arguments)
 
 

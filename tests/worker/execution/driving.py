@@ -50,7 +50,7 @@ def with_capacities(limits):
 def fresh_runner(old, limits):
     """In place of each graph it launches what that would hold, knowing no more than a graph does."""
     caches = old.model.allocate_caches(limits.slots + 1, limits.pages + 1)
-    runner = Runner(old.model, old.operations, old.group, limits, caches)
+    runner = Runner(old.model, limits, caches)
     for capacity in limits.capacities:
         replay = partial(runner.model_pass.launch_for_graph, empty_plan(capacity))
         runner.model_pass.graphs[capacity] = SimpleNamespace(replay=replay)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from moray_kernels import Operations
 from moray_worker.execution.cache_moves import CacheMoves
 from moray_worker.execution.drafting.drafters import Drafter, GuessDrafter, HeadDrafter
 from moray_worker.execution.drafting.drafts import Drafts
@@ -13,7 +12,6 @@ from moray_worker.execution.prompt_scores import PromptScores
 from moray_worker.execution.sampler import Sampler, log_softmax, logprobs_of
 from moray_worker.execution.split_logits import SplitLogits
 from moray_worker.execution.staging import Staging
-from moray_worker.layers.collectives import Group
 from moray_worker.layers.model import Caches, Model
 from moray_worker.scheduling.plan import Plan, max_plan_words
 from moray_worker.scheduling.pools import Limits
@@ -22,12 +20,10 @@ from moray_worker.scheduling.pools import Limits
 class Runner:
     """One copy of each device buffer serves two steps in flight, since the device runs them in order."""
 
-    def __init__(
-        self, model: Model, operations: Operations, group: Group, limits: Limits, caches: Caches
-    ) -> None:
+    def __init__(self, model: Model, limits: Limits, caches: Caches) -> None:
         self.model = model
-        self.operations = operations
-        self.group = group
+        self.operations = operations = model.operations
+        self.group = group = model.group
         self.limits = limits
         self.caches = caches
         device, rows = operations.device, limits.step_draws

@@ -89,12 +89,10 @@ def load_model(
     group: Group,
     *,
     load_format: str = "auto",
-    quantization: str | None = None,
     routing: str = "model",
     progress: Callable[[str, float | None], None] = lambda phase, fraction: None,
 ) -> Model:
     """Everything that can be refused is, on all ranks alike, before the first weight is read."""
-    checkpoint = checkpoint.under_flags(load_format, quantization)
     dummy, uniform = load_format == "dummy", routing == "uniform"
     source, shards = open_weights(checkpoint, group.size, operations.options, dummy=dummy)
     shard = shards[group.rank]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from moray_kernels import Operations
 from moray_worker.contract.errors import StartupError, TooLittleMemory
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.execution.runner import Runner
@@ -65,24 +64,22 @@ def check_room_for_host_cache(settings: EngineSettings, group: Group) -> None:
         group.barrier()  # Every rank looks before any takes its share.
 
 
-def free_cache_bytes(
-    settings: EngineSettings, model: Model, operations: Operations, group: Group, wanted: Limits
-) -> int:
+def free_cache_bytes(settings: EngineSettings, model: Model, wanted: Limits) -> int:
     """The least that any rank has left, so that all ranks size their pools alike."""
-    if operations.device.type == "cuda":
-        working = _working_bytes(model, operations, group, wanted)
+    if model.operations.device.type == "cuda":
+        working = _working_bytes(model, wanted)
         free = _gpu_room(settings) - working
     else:
-        free = _available_host_bytes() // group.size
-    return int(group.all_reduce(torch.tensor([free], device="cpu"), "min"))
+        free = _available_host_bytes() // model.group.size
+    return int(model.group.all_reduce(torch.tensor([free], device="cpu"), "min"))
 
 
-def _working_bytes(model: Model, operations: Operations, group: Group, wanted: Limits) -> int:
+def _working_bytes(model: Model, wanted: Limits) -> int:
     """The runner's buffers, the largest eager step, and the graphs' pool, found by trial."""
     # The trial steps use only slot 0 and page 0.
     capacities = graph_capacities(wanted.step_rows, wanted.step_tokens, wanted.widest, wanted.step_draws)
     limits = replace(wanted, pages=1, capacities=capacities)
-    runner = Runner(model, operations, group, limits, model.allocate_caches(1, 1))
+    runner = Runner(model, limits, model.allocate_caches(1, 1))
     eager, graphed = largest_plans(wanted), [empty_plan(capacities[-1]), padding_plan(wanted.step_rows)]
     graphed += largest_wide_plans(wanted)
     for plan in eager + graphed:

@@ -128,8 +128,7 @@ def _start(
         checkpoint,
         operations,
         group,
-        load_format="dummy" if settings.load_format == "dummy" else "auto",
-        quantization=settings.quantization,
+        load_format=settings.load_format,
         routing=settings.routing,
         progress=progress,
     )
@@ -139,7 +138,7 @@ def _start(
         choose_all_reduce(group, operations, model.hidden_size)
 
     progress("sizing caches", None)
-    free_bytes = free_cache_bytes(settings, model, operations, group, wanted)
+    free_bytes = free_cache_bytes(settings, model, wanted)
     limits = size_pools(settings, wanted, free_bytes, model.slot_bytes, model.page_bytes)
     if sizes := cache_sizes(settings, model):
         check_room_for_host_cache(settings, group)
@@ -152,7 +151,7 @@ def _start(
         capacities = graph_capacities(limits.step_rows, limits.step_tokens, limits.widest, limits.step_draws)
         limits = replace(limits, capacities=capacities)
     caches = model.allocate_caches(limits.slots + 1, limits.pages + 1)
-    runner = Runner(model, operations, group, limits, caches)
+    runner = Runner(model, limits, caches)
 
     if on_gpu:  # The reference operations compile nothing.
         # Before capture, so that no workspace grows, and moves, once a graph has its address.
