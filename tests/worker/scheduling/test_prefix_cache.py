@@ -284,7 +284,7 @@ def test_a_failed_grammar_leaves_the_prefix_that_others_share():
     assert ending.message == "too many items"
     assert lines and "items" not in str(lines)  # A grammar's error may quote the request.
     scheduler.submit(Request(100, [*history, 3, 4], 9))
-    assert scheduler.plan().cached_tokens == {100: len(history) - 1}
+    assert scheduler.plan().output.cached_tokens == {100: len(history) - 1}
 
 
 def test_a_look_up_does_no_more_work_among_ten_times_the_entries():
@@ -308,7 +308,7 @@ def test_a_look_up_does_no_more_work_among_ten_times_the_entries():
         scheduler.submit(request)
         step = scheduler.plan()
         sys.settrace(earlier)
-        assert step.cached_tokens == {entries: 71}
+        assert step.output.cached_tokens == {entries: 71}
         return next(lines)
 
     assert lines_run(2000) <= lines_run(200)

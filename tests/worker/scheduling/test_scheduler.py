@@ -208,7 +208,7 @@ def test_a_long_prompt_is_read_in_smaller_steps_only_while_another_request_decod
     sizes = []
     while loop.busy:
         loop.step()
-        sizes += [loop.in_flight[0].tokens] if loop.in_flight else []
+        sizes += [loop.in_flight[0].output.step_tokens] if loop.in_flight else []
     assert sizes == [64, 21, 21, 21, 64, 64, 52]
 
 

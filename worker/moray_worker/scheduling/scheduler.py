@@ -42,11 +42,9 @@ _MOST_CONSIDERED = 1024  # Waiting sequences, in one step.
 class Step:
     plan: Plan
     sampling: list[SequenceState]  # The owner of each row that samples.
-    cached_tokens: dict[int, int] = field(default_factory=dict)  # By id, for those that begin on a hit.
-    queued_seconds: dict[int, float] = field(default_factory=dict)  # By id, for all that begin.
-    scored: list[tuple[SequenceState, range]] = field(default_factory=list)  # Prompt positions.
-    tokens: int = 0
-    offer: Offer | None = None  # Set if it could have had drafts.
+    output: Output  # What is known before it runs. `record` adds the rest.
+    scored: list[tuple[SequenceState, range]]  # Prompt positions.
+    offer: Offer | None  # Set if it could have had drafts.
 
 
 @dataclass
@@ -58,11 +56,10 @@ class _Outline:
     decode: dict[SequenceState, Row] = field(default_factory=dict)
     prefill: dict[SequenceState, Row] = field(default_factory=dict)
     recalled: dict[SequenceState, Row] = field(default_factory=dict)
-    cached_tokens: dict[int, int] = field(default_factory=dict)
-    queued_seconds: dict[int, float] = field(default_factory=dict)
+    output: Output = field(default_factory=Output)
     offer: Offer | None = None
 
-    def step(self, number: int, limits: Limits, tokens: int) -> Step:
+    def step(self, number: int, limits: Limits) -> Step:
         kinds = self.decode, self.prefill, self.recalled
         decode, prefill, recalled = (list(rows.values()) for rows in kinds)
         plan = self.builder.build(number, decode, prefill, recalled, limits.pad)
@@ -73,7 +70,7 @@ class _Outline:
             for sequence, row in rows.items()
             if row.targets
         ]
-        return Step(plan, sampling, self.cached_tokens, self.queued_seconds, scored, tokens, self.offer)
+        return Step(plan, sampling, self.output, scored, self.offer)
 
 
 class Scheduler:
@@ -150,13 +147,12 @@ class Scheduler:
         if self.speculator and not outline.prefill and not outline.recalled:
             self._widen(outline, self.speculator)
         outline.builder.move(self.cache.take_moves())
-        return outline.step(self.steps, self.limits, budget - outline.budget)
+        outline.output.step_tokens = budget - outline.budget
+        return outline.step(self.steps, self.limits)
 
     def record(self, step: Step, samples: Samples) -> Output:
         """Takes a step's tokens. Steps must be recorded in the order in which they were planned."""
-        output = Output(
-            cached_tokens=step.cached_tokens, queued_seconds=step.queued_seconds, step_tokens=step.tokens
-        )
+        output = step.output
         scores = iter(samples.prompt_logprobs)
         for sequence, positions in step.scored:
             top = sequence.request.sampling.prompt_logprobs
@@ -267,10 +263,10 @@ class Scheduler:
         self.cache.start(sequence, hit)
         builder.admit(sequence.slot, sequence.planned, sequence.request.sampling)
         builder.map_pages(sequence.slot, 0, sequence.pages)
-        if not sequence.was_started and (found := self.cache.count(sequence)):
-            outline.cached_tokens[sequence.id] = found
         if not sequence.was_started:
-            outline.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
+            outline.output.queued_seconds[sequence.id] = time.monotonic() - sequence.submitted_at
+            if found := self.cache.count(sequence):
+                outline.output.cached_tokens[sequence.id] = found
         sequence.was_started = True
         if sequence.planned == len(sequence.tokens):
             self._add_recalled_row(sequence, outline)

@@ -9,30 +9,6 @@ from moray_worker.scheduling.drafting.ngram import NgramIndex
 
 
 class SequenceState:
-    __slots__ = (
-        "adjusting",
-        "draw",
-        "ended",
-        "grammar_error",
-        "held",
-        "id",
-        "in_flight",
-        "logprobs",
-        "max_length",
-        "ngrams",
-        "pages",
-        "planned",
-        "presumed",
-        "request",
-        "slot",
-        "snapshot_at",
-        "stops",
-        "submitted_at",
-        "tokens",
-        "unsure",
-        "was_started",
-    )
-
     def __init__(self, request: Request, max_model_len: int) -> None:
         self.request = request
         self.id = request.id
@@ -64,7 +40,3 @@ class SequenceState:
     @property
     def scores_prompt(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and not self.has_output
-
-    @property
-    def may_skip_prompt(self) -> bool:
-        return not self.scores_prompt

@@ -80,7 +80,7 @@ class PrefixCache:
             return Hit(sequence.presumed)
         if claim.node.depth < known:  # It was preempted.
             self._move_claim(claim, sequence)
-        if not sequence.may_skip_prompt:
+        if sequence.scores_prompt:
             return Hit()
         hit, promised = Hit(), 0
         for node in claim.node.upwards():
@@ -194,7 +194,7 @@ class PrefixCache:
         if not asked and not self._cuts.reuses_output:  # The next turn starts from this prompt's last cut.
             asked = (len(request.prompt) - 1,)
         chances = {place: LIKELY for place in map(cut_before, asked) if self._has_state and place >= first}
-        if sequence.may_skip_prompt:
+        if not sequence.scores_prompt:
             for node in claim.node.upwards():
                 if (place := cut_before(node.depth)) < max(first, claim.last_snapshot + LEAST_GAIN):
                     break
