@@ -14,7 +14,7 @@ import structlog
 from moray_coordinator.activity import RequestLog, log_throughput
 from moray_coordinator.cluster.connection import existing_ray, private_ray, watch_ray
 from moray_coordinator.cluster.gpu_check import checking_gpus
-from moray_coordinator.cluster.progress import StartupProgress
+from moray_coordinator.cluster.progress import startup_progress
 from moray_coordinator.coordinator import Coordinator
 from moray_coordinator.frontends.access import Access
 from moray_coordinator.frontends.grpc.cluster_service import ClusterService
@@ -139,13 +139,13 @@ async def _start_replicas(
 
 async def _wait_for_replicas(fleet: Fleet, pool: ReplicaPool, ray_watch: asyncio.Task[NoReturn]) -> None:
     """Until one is ready, and each of the others is ready too, waits for resources or has been lost."""
-    with StartupProgress() as progress:
+    with startup_progress() as show:
         while fleet.failure is None:
             if ray_watch.done():
                 await ray_watch
             starting = [each for each in fleet.replicas if each.state == "starting" and not each.restarts]
             if starting:
-                progress.show(starting[0].detail, starting[0].fraction)
+                show(starting[0].detail, starting[0].fraction)
             elif pool.ready:
                 return
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,6 +1,8 @@
 """Shows what a start is waiting for: as a bar on a terminal, and as log lines otherwise."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import structlog
 from rich.console import Console
@@ -9,35 +11,28 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 log = structlog.get_logger()
 
 
-class StartupProgress:
-    def __init__(self) -> None:
-        self._phase = "starting"
-        self._display = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            console=Console(stderr=True, soft_wrap=True),
-            transient=True,
-            redirect_stdout=False,
-        )
-        self._bar = self._display.add_task(self._phase, total=None)
+@contextmanager
+def startup_progress() -> Iterator[Callable[[str, float | None], None]]:
+    """Yields a function that takes the phase, and how much of it is done if that is known."""
+    display = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    display.add_task("starting", total=None)
 
-    def __enter__(self) -> "StartupProgress":
-        if sys.stderr.isatty():
-            self._display.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._display.live.is_started:
-            self._display.stop()
-
-    def show(self, phase: str, fraction: float | None) -> None:
-        if phase != self._phase:
-            self._phase = phase
-            self._display.remove_task(self._bar)
-            self._bar = self._display.add_task(phase, total=None)
-            if not self._display.live.is_started:
+    def show(phase: str, fraction: float | None) -> None:
+        if phase != display.tasks[0].description:
+            display.remove_task(display.task_ids[0])
+            display.add_task(phase, total=None)
+            if not display.live.is_started:
                 log.info(phase)
         if fraction is not None:
-            self._display.update(self._bar, total=1, completed=fraction)
+            display.update(display.task_ids[0], total=1, completed=fraction)
+
+    with display if sys.stderr.isatty() else nullcontext():
+        yield show

@@ -21,5 +21,5 @@ def test_cached_files_are_free_on_a_card_that_shares_the_hosts_memory(monkeypatc
     card = SimpleNamespace(is_integrated=is_integrated)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10, 128))
-    monkeypatch.setattr(memory, "_available_machine_bytes", lambda: 90)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=90))
     assert memory._free_gpu_bytes() == free

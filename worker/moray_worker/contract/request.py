@@ -35,6 +35,8 @@ class Request:
 
 
 class Reason(Enum):
+    """Named as in replica.proto."""
+
     STOP = "stop"
     LENGTH = "length"
     REFUSED = "refused"

@@ -103,9 +103,7 @@ class Group:
             if tensor.is_cuda:
                 dist.broadcast(tensor, 0)
             else:
-                options = dist.BroadcastOptions()
-                options.rootRank = 0
-                self._gloo.broadcast([tensor], options).wait()
+                self._gloo.broadcast(tensor, 0).wait()
         return tensor
 
     def barrier(self) -> None:

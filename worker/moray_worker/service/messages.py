@@ -7,17 +7,10 @@ from itertools import chain
 import torch
 
 from moray_protos import replica_pb2
-from moray_worker.contract.request import Output, Reason, Request
+from moray_worker.contract.request import Output, Request
 from moray_worker.contract.sampling import Sampling, check_token_ids, options_in
 from moray_worker.execution.runner import Runner
 from moray_worker.scheduling.pools import PAGE_TOKENS
-
-_REASONS = {
-    Reason.STOP: replica_pb2.Ending.STOP,
-    Reason.LENGTH: replica_pb2.Ending.LENGTH,
-    Reason.REFUSED: replica_pb2.Ending.REFUSED,
-    Reason.FAILED: replica_pb2.Ending.FAILED,
-}
 
 
 def request_from(submission: replica_pb2.Submission, grammars: Sequence[str], vocab_size: int) -> Request:
@@ -50,7 +43,7 @@ def update_from(output: Output) -> replica_pb2.Update:
         update.queued_seconds.update(output.queued_seconds)
     update.step_tokens = output.step_tokens
     for ending in output.endings:
-        update.endings.add(id=ending.id, reason=_REASONS[ending.reason], message=ending.message)
+        update.endings.add(id=ending.id, reason=ending.reason.name, message=ending.message)
     return update
 
 

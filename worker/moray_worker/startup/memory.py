@@ -1,11 +1,11 @@
 """Measures how much memory is left for the caches."""
 
 import gc
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import torch
 
 from moray_worker.contract.errors import StartupError, TooLittleMemory
@@ -118,7 +118,7 @@ def _card_bytes(settings: EngineSettings, total: int) -> int:
 
 
 def _available_host_bytes() -> int:
-    return min(_available_machine_bytes(), _available_container_bytes())
+    return min(psutil.virtual_memory().available, _available_container_bytes())
 
 
 def _available_container_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -128,10 +128,3 @@ def _available_container_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         return max(0, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
     except (OSError, ValueError, KeyError):  # No such group, or its limit is "max".
         return sys.maxsize
-
-
-def _available_machine_bytes() -> int:
-    meminfo = Path("/proc/meminfo")
-    if meminfo.exists():
-        return 1024 * int(meminfo.read_text().partition("MemAvailable:")[2].split()[0])
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
