@@ -212,12 +212,7 @@ def completion_from(response: pb.GenerateResponse) -> Completion:
     finish_reason = usage = None
     if response.finish_reason:
         finish_reason = pb.FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_").lower()
-        usage = Usage(
-            prompt_tokens=response.usage.prompt_tokens,
-            completion_tokens=response.usage.completion_tokens,
-            cached_tokens=response.usage.cached_tokens,
-            reasoning_tokens=response.usage.reasoning_tokens,
-        )
+        usage = Usage(**_fields_for(Usage, response.usage))
     return Completion(
         text=response.text,
         token_ids=list(response.token_ids),
@@ -228,10 +223,7 @@ def completion_from(response: pb.GenerateResponse) -> Completion:
         request_id=response.request_id or None,
         stop_string=response.stop_string or None,
         reasoning=response.reasoning,
-        tool_calls=[
-            ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
-            for call in response.tool_calls
-        ],
+        tool_calls=[ToolCall(**_fields_for(ToolCall, call)) for call in response.tool_calls],
         prompt_logprobs=list(response.prompt_logprobs),
         prompt_top_logprobs=list(map(_by_token, response.prompt_top_logprobs)),
         index=response.index,
@@ -239,12 +231,16 @@ def completion_from(response: pb.GenerateResponse) -> Completion:
     )
 
 
+def _fields_for(kind: Any, message: Any) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in kind.__dataclass_fields__}
+
+
 def _by_token(top: pb.TopLogprobs) -> dict[int, float]:
     return dict(zip(top.token_ids, top.logprobs, strict=True))
 
 
 def model_info_from(info: pb.ModelInfo) -> ModelInfo:
-    fields = {name: getattr(info, name) for name in ModelInfo.__dataclass_fields__}
+    fields = _fields_for(ModelInfo, info)
     fields["eos_token_ids"] = list(info.eos_token_ids)
     fields["default_sampling"] = {field.name: value for field, value in info.default_sampling.ListFields()}
     fields["engine"] = dict(info.engine)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moray_worker.contract.request import Logprobs
-from moray_worker.execution.sampler import log_softmax
+from moray_worker.execution.sampler import log_softmax, logprobs_of
 from moray_worker.layers.model import Model
 
 BLOCK_ROWS = 64
@@ -17,8 +17,7 @@ class PromptScores:
         blocks = []
         for rows, tokens in zip(indices.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
             logprobs = log_softmax(model.vocabulary.logits(hidden.index_select(0, rows)), model.vocab_size)
-            likeliest = logprobs.topk(top)
-            blocks.append((logprobs.gather(1, tokens.long()[:, None]), likeliest.indices, likeliest.values))
+            blocks.append(logprobs_of(logprobs, tokens, top))
         self._columns = [_download(torch.cat(column)) for column in zip(*blocks, strict=True)]
 
     def logprobs(self) -> list[Logprobs]:

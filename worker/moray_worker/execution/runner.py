@@ -89,8 +89,9 @@ class Runner:
             if self.group.rank == 0:
                 staging.download_tokens(tokens)
                 if self._logprobs is not None:
-                    logprobs, self._logprobs, rows = self._logprobs, None, words[spans.logprob_rows]
-                    staging.download_logprobs(*logprobs_of(logprobs, tokens, rows, plan.top_logprobs))
+                    drawn = tokens.index_select(0, words[spans.logprob_rows]).clamp_min(0)
+                    staging.download_logprobs(*logprobs_of(self._logprobs, drawn, plan.top_logprobs))
+                    self._logprobs = None
             if not wide:
                 self.operations.put(last_tokens, slots, tokens)
         staging.mark_launched()

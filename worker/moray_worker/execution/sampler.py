@@ -42,11 +42,7 @@ def log_softmax(padded: Tensor, vocab_size: int) -> Tensor:
     return padded.log_softmax(-1)[:, :vocab_size]
 
 
-def logprobs_of(logprobs: Tensor, tokens: Tensor, rows: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each of `rows`: its token's logprob, its `top` likeliest tokens, and their logprobs.
-
-    `logprobs` holds only those rows.
-    """
-    drawn = tokens.index_select(0, rows).clamp_min(0).long()
+def logprobs_of(logprobs: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: its token's logprob, its `top` likeliest tokens, and their logprobs."""
     likeliest = logprobs.topk(top)
-    return logprobs.gather(1, drawn[:, None]), likeliest.indices, likeliest.values
+    return logprobs.gather(1, tokens.long()[:, None]), likeliest.indices, likeliest.values
