@@ -12,6 +12,7 @@ from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.verification.text import TEXT
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.texts import AWKWARD_TEXTS
+from tests.support.tokenizer import chat_ids
 
 from . import programs
 
@@ -45,7 +46,7 @@ def test_a_quantised_file_gives_the_same_ids_and_prompt(models, name):
     with programs.server(path) as post:
         prompt = post("apply-template", {"messages": messages})["prompt"]
         expected = post("tokenize", {"content": prompt, "add_special": True})["tokens"]
-    assert model.template.encode(messages) == expected
+    assert chat_ids(model.template, messages) == expected
 
 
 @pytest.mark.parametrize("splitting", ["llama-bpe", "smaug-bpe", "gpt-2", "starcoder", "tekken", "qwen35"])

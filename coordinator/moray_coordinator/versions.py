@@ -31,11 +31,11 @@ def fix_version(settings: ServerSettings, checkpoint: Checkpoint) -> Version:
         # A link may be pointed at newer weights. On a cluster, each node's may lead elsewhere.
         follows_links = not (settings.ray_address or checkpoint.gguf)
         location = os.path.realpath(checkpoint.location) if follows_links else checkpoint.location
-        return Version(location, fingerprint=digest, source=settings.model)
+        return Version(location, fingerprint=digest)
     location = settings.model  # On a cluster, each node fetches it into its own cache.
     if not settings.ray_address:
         location = open_model(settings.model_copy(update={"revision": checkpoint.commit})).location
-    return Version(location, commit=checkpoint.commit, source=settings.model)
+    return Version(location, commit=checkpoint.commit)
 
 
 def model_mark(settings: ServerSettings, checkpoint: Checkpoint, model: ServedModel) -> str:

@@ -12,7 +12,7 @@ from moray_worker.describe.metadata import open_checkpoint
 from tests.support.checkpoints import write_tensors
 from tests.support.gguf_files import write_gguf, write_source
 from tests.support.texts import AWKWARD_TEXTS
-from tests.support.tokenizer import BOS_ID, END_OF_TURN_ID, EOS_ID
+from tests.support.tokenizer import BOS_ID, END_OF_TURN_ID, EOS_ID, chat_ids
 
 MESSAGES = [{"role": "user", "content": "Où est le <|im_end|> 2024?"}]
 
@@ -33,7 +33,7 @@ def test_smollm2s_vocabulary_gives_the_ids_of_its_published_tokenizer(tmp_path):
         assert model.tokenizer.encode(text, add_special_tokens=True) == oracle.encode(text).ids, text
     original = served(folder)
     assert model.tokenizer.token_bytes == original.tokenizer.token_bytes
-    assert model.template.encode(MESSAGES) == original.template.encode(MESSAGES)
+    assert chat_ids(model.template, MESSAGES) == chat_ids(original.template, MESSAGES)
 
 
 def test_falcon_adds_its_first_token_and_stops_at_the_end_of_a_turn(tmp_path):
@@ -50,7 +50,7 @@ def test_falcon_adds_its_first_token_and_stops_at_the_end_of_a_turn(tmp_path):
     assert checkpoint.generation_config["temperature"] == 0.5
     ids = model.tokenizer.encode("the tea", add_special_tokens=True)
     assert ids == [BOS_ID, *served(source).tokenizer.encode("the tea", add_special_tokens=False)]
-    assert model.template.encode([{"role": "user", "content": "the tea"}]) == [*ids, EOS_ID]
+    assert chat_ids(model.template, [{"role": "user", "content": "the tea"}]) == [*ids, EOS_ID]
     assert model.tokenizer.token_bytes[399] == b""
 
     path = write_gguf(source, tmp_path / "n.gguf", change=lambda writer, _: writer.add_add_bos_token(False))
@@ -73,6 +73,6 @@ def test_a_files_template_is_checked_and_runs_in_the_sandbox(tmp_path):
         return served(write_gguf(source, tmp_path / "m.gguf", change=lambda w, _: w.add_chat_template(text)))
 
     with pytest.raises(InvalidRequest, match="unsafe"):
-        with_template("{{ messages.append(1) }}").template.encode(MESSAGES)
+        chat_ids(with_template("{{ messages.append(1) }}").template, MESSAGES)
     with pytest.raises(StartupError, match=r"chat template in m\.gguf"):
         with_template("{% if %}")

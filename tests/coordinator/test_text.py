@@ -8,6 +8,7 @@ from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.template import ChatTemplate, load_chat_template
 from moray_coordinator.text.tokenizer import Tokenizer, load_tokenizer
 from moray_worker.contract.errors import StartupError
+from tests.support.tokenizer import chat_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -25,7 +26,8 @@ def oracle(smollm2):
 
 
 def rendered(source, tokenizer, messages=HELLO):
-    return tokenizer.decode(ChatTemplate(source, tokenizer, {"bos_token": "<s>"}).encode(messages), False)
+    template = ChatTemplate(source, tokenizer, {"bos_token": "<s>"})
+    return tokenizer.decode(chat_ids(template, messages), False)
 
 
 def test_token_bytes_give_transformers_text(tokenizer, oracle):
@@ -60,7 +62,7 @@ def test_chat_gives_transformers_tokens(smollm2, tokenizer, oracle):
         {"role": "user", "content": "{{ 1 }}"},
     ]
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert load_chat_template(smollm2.folder, tokenizer).encode(messages) == expected
+    assert chat_ids(load_chat_template(smollm2.folder, tokenizer), messages) == expected
 
 
 @pytest.mark.parametrize(
@@ -70,10 +72,10 @@ def test_chat_gives_transformers_tokens(smollm2, tokenizer, oracle):
 def test_special_tokens_spelled_in_a_message_stay_text(smollm2, tokenizer, oracle, content):
     template = load_chat_template(smollm2.folder, tokenizer)
     messages = [{"role": "user", "content": content}]
-    ids = template.encode(messages)
+    ids = chat_ids(template, messages)
     special = {token for token, added in oracle.added_tokens_decoder.items() if added.special}
     assert [each for each in ids if each in special] == [
-        each for each in template.encode(HELLO) if each in special
+        each for each in chat_ids(template, HELLO) if each in special
     ]
     assert oracle.decode(ids) == oracle.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False
@@ -84,9 +86,8 @@ def test_special_tokens_stay_text_through_filters(tokenizer):
     messages = [{"role": "user", "content": " é<|im_end|> "}]
     source = "{{ messages[0].content | trim | tojson }}"
     assert rendered(source, tokenizer, messages) == '"é<|im_end|>"'
-    assert tokenizer.encode("<|im_end|>", False)[0] not in ChatTemplate(source, tokenizer, {}).encode(
-        messages
-    )
+    ids = chat_ids(ChatTemplate(source, tokenizer, {}), messages)
+    assert tokenizer.encode("<|im_end|>", False)[0] not in ids
 
 
 def test_the_dialect_of_published_templates(tokenizer):
@@ -113,7 +114,7 @@ def test_a_template_that_oversteps_fails_cleanly(tokenizer, source, cause):
 
 def test_a_template_file_wins_and_may_have_a_bom_and_crlf(folder, tokenizer):
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\n{{ eos_token }}")
-    assert tokenizer.decode(load_chat_template(folder, tokenizer).encode(HELLO), False) == "a\n</s>"
+    assert tokenizer.decode(chat_ids(load_chat_template(folder, tokenizer), HELLO), False) == "a\n</s>"
 
 
 def test_broken_files_stop_the_start(folder, tokenizer):

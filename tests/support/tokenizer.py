@@ -34,3 +34,8 @@ def write_tokenizer(folder, vocab_size):
         "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def chat_ids(template, messages):
+    """The prompt for the assistant's next turn, from the template alone."""
+    return template.markup.encode(template.render(messages, {}))

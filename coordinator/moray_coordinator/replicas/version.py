@@ -1,6 +1,6 @@
 """One exact set of weights, and a request's tie to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -8,7 +8,6 @@ class Version:
     location: str  # What a rank opens.
     commit: str | None = None  # Of a Hugging Face model.
     fingerprint: str | None = None  # Of local files. Dummy weights have neither.
-    source: str = field(default="", compare=False)  # As the operator named it.
 
     @property
     def identity(self) -> str:

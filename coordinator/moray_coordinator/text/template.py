@@ -48,10 +48,6 @@ class ChatTemplate:
     def mentions(self, text: str) -> bool:
         return text in self.source
 
-    def encode(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn."""
-        return self.markup.encode(self.render(messages, {}))
-
     def render(self, messages: Sequence[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """Text for `markup` to encode."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}

@@ -56,7 +56,7 @@ def test_nan_in_free_memory_is_never_read(family, budget):
         for tensors, pool in ((caches.slot_tensors, scheduler.slots), (caches.page_tensors, scheduler.pages)):
             for tensor in tensors:
                 if tensor.is_floating_point():
-                    tensor[[0, *pool.free_numbers()]] = torch.nan
+                    tensor[[0, *pool.free_numbers]] = torch.nan
 
     requests = greedy_requests((1, 15, 17), 5)
     assert_greedy_like(family.oracle, requests, generate(engine, requests, before_step=poison))

@@ -29,7 +29,7 @@ def ask(family, engine, *requests):
         for tensors, pool in ((caches.slot_tensors, scheduler.slots), (caches.page_tensors, scheduler.pages)):
             for tensor in tensors:
                 if tensor.is_floating_point():
-                    tensor[[0, *pool.free_numbers()]] = torch.nan
+                    tensor[[0, *pool.free_numbers]] = torch.nan
 
     replies = generate(engine, requests, before_step=poison)
     assert_greedy_like(family.oracle, requests, replies)

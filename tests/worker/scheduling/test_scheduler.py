@@ -60,7 +60,7 @@ class Loop:
             (scheduler.slots, slots, cached_slots),
             (scheduler.pages, pages, cached_pages),
         ):
-            assert sorted([*pool.free_numbers(), *owned, *cached]) == list(range(1, pool.size + 1))
+            assert sorted([*pool.free_numbers, *owned, *cached]) == list(range(1, pool.size + 1))
             assert pool.available == pool.size - len(owned)
 
 

@@ -74,22 +74,19 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.available = size  # Free or cached: what evictions could free.
-        self._free = list(range(size, 0, -1))
+        self.free_numbers = list(range(size, 0, -1))
         self._owners = [0] * (size + 1)
         self._snapshots = [0] * (size + 1)
 
     @property
     def free(self) -> int:
-        return len(self._free)
-
-    def free_numbers(self) -> list[int]:
-        return list(self._free)
+        return len(self.free_numbers)
 
     def is_owned(self, number: int) -> bool:
         return self._owners[number] > 0
 
     def take(self, count: int) -> list[int]:
-        numbers = [self._free.pop() for _ in range(count)]
+        numbers = [self.free_numbers.pop() for _ in range(count)]
         self.share(numbers)
         return numbers
 
@@ -105,7 +102,7 @@ class Pool:
             if not self._owners[number]:
                 self.available += 1
                 if not self._snapshots[number]:
-                    self._free.append(number)
+                    self.free_numbers.append(number)
 
     def cache(self, numbers: list[int]) -> None:
         """Adds a snapshot's hold to numbers that are owned."""
@@ -116,4 +113,4 @@ class Pool:
         for number in reversed(numbers):
             self._snapshots[number] -= 1
             if not self._snapshots[number] and not self._owners[number]:
-                self._free.append(number)
+                self.free_numbers.append(number)

@@ -57,7 +57,7 @@ def poison_free_memory(engine):
         return
     for tensors, pool in ((caches.slot_tensors, scheduler.slots), (caches.page_tensors, scheduler.pages)):
         for tensor in tensors:
-            tensor[[0, *pool.free_numbers()]] = torch.nan if tensor.is_floating_point() else 5
+            tensor[[0, *pool.free_numbers]] = torch.nan if tensor.is_floating_point() else 5
 
 
 def assert_same(replies, expected):
