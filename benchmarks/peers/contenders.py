@@ -2,12 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.peers import fla_delta_net, flashinfer_attention, flashinfer_ssu, triton_scan
+from benchmarks.peers import fla_delta_net as fla
+from benchmarks.peers import flashinfer_attention, flashinfer_ssu, triton_scan
 from benchmarks.peers.humming import Humming
 from benchmarks.peers.marlin import Marlin
 from moray.bench.kernels.cell import PeerResult
@@ -41,8 +43,8 @@ def _expert_layer(
     return _EXPERTS[name](shape, weight_format, device)
 
 
-def _in_each_layout(measure: Callable[[str], float]) -> Times:
-    return {f"fla-{layout}": attempt(measure, layout) for layout in fla_delta_net.LAYOUTS}
+def _attempts(peer: str, variants: Iterable[Any], measure: Callable[[Any], float]) -> Times:
+    return {f"{peer}-{variant}".lower(): attempt(measure, variant) for variant in variants}
 
 
 class InstalledPeers(Peers):
@@ -54,12 +56,9 @@ class InstalledPeers(Peers):
 
     def update(self, case: RecurrentCase, time: StepperClock) -> Times:
         if not isinstance(case, MambaCase):
-            return _in_each_layout(lambda layout: time(fla_delta_net.update(case, layout)))
-
-        def measure(algorithm: str) -> float:
-            return time(flashinfer_ssu.every_step(case, algorithm))
-
-        return {f"flashinfer-{name}": attempt(measure, name) for name in flashinfer_ssu.ALGORITHMS}
+            return _attempts("fla", fla.LAYOUTS, lambda layout: time(fla.update(case, layout)))
+        algorithms, update = flashinfer_ssu.ALGORITHMS, flashinfer_ssu.every_step
+        return _attempts("flashinfer", algorithms, lambda algorithm: time(update(case, algorithm)))
 
     def deferred_update(self, case: RecurrentCase, time: StepperClock, time_briefly: StepperClock) -> Times:
         if not isinstance(case, MambaCase):
@@ -77,18 +76,16 @@ class InstalledPeers(Peers):
             fastest = min(launches, key=lambda launch: one_cycle(trial.stepper(launch)))
             return time(flashinfer_ssu.Checkpointing(case, window).stepper(fastest))
 
-        return {f"checkpointing-{n}": attempt(at_fastest_launch, n) for n in flashinfer_ssu.WINDOWS}
+        return _attempts("checkpointing", flashinfer_ssu.WINDOWS, at_fastest_launch)
 
     def scan(self, model: str, case: RecurrentCase, time: Clock) -> Times:
         if not isinstance(case, MambaCase):
-            return _in_each_layout(lambda layout: time(fla_delta_net.scan(case, layout)))
+            return _attempts("fla", fla.LAYOUTS, lambda layout: time(fla.scan(case, layout)))
         return {"vllm-triton": attempt(lambda: time(triton_scan.scan(case, triton_scan.CHUNKS[model])))}
 
     def attention(self, q: Tensor, layer: Attention, cache: Cache, pages: Tensor, time: Clock) -> Times:
-        def measure(layout: str) -> float:
-            return time(flashinfer_attention.decode(q, layer, cache, pages, layout))
-
-        return {f"flashinfer-{name.lower()}": attempt(measure, name) for name in flashinfer_attention.LAYOUTS}
+        decode = functools.partial(flashinfer_attention.decode, q, layer, cache, pages)
+        return _attempts("flashinfer", flashinfer_attention.LAYOUTS, lambda layout: time(decode(layout)))
 
     def prefill(self, q: Tensor, layer: Attention, cache: Cache, pages: Tensor, time: Clock) -> Times:
         return {

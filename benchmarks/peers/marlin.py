@@ -1,8 +1,6 @@
 """vLLM's Marlin: both products of a layer's experts, without routing or the activation between them."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +11,6 @@ from moray.bench.kernels.shapes import ExpertShape
 from moray_kernels import WeightFormat
 
 
-@functools.cache
-def _library() -> Any:
-    torch.ops.load_library(vllm_files.folder() / "_moe_C_stable_libtorch.abi3.so")
-    return torch.ops._moe_C
-
-
 def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
@@ -27,7 +19,8 @@ class Marlin:
     """Its weights are random bits, already in its packed layout, so its results are not checked."""
 
     def __init__(self, shape: ExpertShape, weight_format: WeightFormat, device: torch.device) -> None:
-        self._library = _library()
+        torch.ops.load_library(vllm_files.folder() / "_moe_C_stable_libtorch.abi3.so")
+        self._library = torch.ops._moe_C
         self._experts, self._format, self._device = shape.experts, weight_format, device
         self._hidden, self._width = shape.hidden, shape.width
         if weight_format is WeightFormat.MXFP4:  # padded as vLLM pads gpt-oss

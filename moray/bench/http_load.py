@@ -6,7 +6,7 @@ import random
 import re
 import string
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,7 +14,7 @@ import aiohttp
 from yarl import URL
 
 from moray._channel import chosen_key
-from moray.bench.load import Timing
+from moray.bench.load import Requests, Timing
 from moray.bench.rows import Row
 from moray_coordinator.errors import GenerationFailed
 from moray_worker.contract.errors import StartupError, as_startup_error
@@ -37,9 +37,7 @@ def open_session(url: str, api_key: str | None) -> aiohttp.ClientSession:
     )
 
 
-def chat_requests(
-    session: aiohttp.ClientSession, row: Row, seed: str
-) -> list[Callable[[], Awaitable[Timing]]]:
+def chat_requests(session: aiohttp.ClientSession, row: Row, seed: str) -> Requests:
     """A word is at least one token, and the server cuts each prompt to the row's length."""
     generator = random.Random(seed)
     settings = {

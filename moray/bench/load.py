@@ -35,7 +35,14 @@ async def measure_row(
     stub: InferenceStub, row: Row, vocab_size: int, cache_salt: str | None = None
 ) -> Figures:
     """Sends all the row's requests at once. Without a salt they skip the prefix cache."""
-    return await measure_requests(row, partial(_grpc_requests, stub, row, vocab_size, cache_salt))
+    options = {"temperature": row.temperature, "top_p": row.top_p, "cache_salt": cache_salt}
+
+    def make_requests(seed: str) -> Requests:
+        generator = random.Random(seed)
+        prompts = (generator.choices(range(vocab_size), k=row.input_len) for _ in range(row.concurrency))
+        return [partial(time_request, stub, request_of(ids, row.output_len, **options)) for ids in prompts]
+
+    return await measure_requests(row, make_requests)
 
 
 async def measure_requests(row: Row, make_requests: Callable[[str], Requests]) -> Figures:
@@ -54,16 +61,6 @@ def request_of(prompt: list[int], tokens: int, **options: Any) -> pb.GenerateReq
     """Greedy unless told otherwise. Without a salt it skips the prefix cache."""
     usual = {"temperature": 0, "ignore_eos": True, "skip_prefix_cache": not options.get("cache_salt")}
     return pb.GenerateRequest(tokens={"ids": prompt}, sampling=usual | options | {"max_tokens": tokens})
-
-
-def _grpc_requests(
-    stub: InferenceStub, row: Row, vocab_size: int, cache_salt: str | None, seed: str
-) -> Requests:
-    options = {"temperature": row.temperature, "top_p": row.top_p, "cache_salt": cache_salt}
-    generator = random.Random(seed)
-    prompts = (generator.choices(range(vocab_size), k=row.input_len) for _ in range(row.concurrency))
-    requests = [request_of(ids, row.output_len, **options) for ids in prompts]
-    return [partial(time_request, stub, request) for request in requests]
 
 
 async def _run_once(row: Row, requests: Requests) -> Figures:
