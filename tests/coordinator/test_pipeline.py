@@ -64,16 +64,12 @@ def test_any_grouping_of_any_tokens_gives_the_text_read_a_character_at_a_time():
     for _ in range(5000):
         tokens = rng.choices(range(len(pieces)), k=rng.randint(1, 14))
         stops = ["".join(rng.choices("aabé😀\ufffd", k=rng.randint(1, 4))) for _ in range(rng.randint(0, 3))]
-        whole = OutputPipeline(pieces, Sampling(stop=list(stops)), frozenset()).feed(tokens, "length")
+        whole = OutputPipeline(pieces, Sampling(stop=stops), frozenset()).feed(tokens, "length")
         decoded = b"".join(pieces[token] for token in tokens).decode(errors="replace")
         assert (whole.parts.text, whole.finish_reason) == read_by_character(decoded, stops)
 
-        pipeline, text, ids, finish_reason = (
-            OutputPipeline(pieces, Sampling(stop=list(stops)), frozenset()),
-            "",
-            [],
-            None,
-        )
+        pipeline = OutputPipeline(pieces, Sampling(stop=stops), frozenset())
+        text, ids, finish_reason = "", [], None
         while not finish_reason:
             end = len(ids) + rng.randint(0, 4)
             chunk = pipeline.feed(tokens[len(ids) : end], "length" if end >= len(tokens) else None)

@@ -85,16 +85,15 @@ class EngineLoop:
 
         def measure() -> None:
             try:
-                timed = replica_pb2.TimeDecodeResponse(
-                    steps=steps, seconds=time_decode(self.engine, rows, context, steps)
-                )
-                for name, (seconds, floor) in (
-                    profile_decode(self.engine, rows, context).items() if profile else ()
-                ):
-                    timed.parts.add(name=name, seconds=seconds, floor_seconds=floor)
-                response.set_result(timed)
+                seconds = time_decode(self.engine, rows, context, steps)
+                parts = profile_decode(self.engine, rows, context) if profile else {}
             except TimingError as error:
                 response.set_exception(error)
+                return
+            timed = replica_pb2.TimeDecodeResponse(steps=steps, seconds=seconds)
+            for name, (seconds, floor) in parts.items():
+                timed.parts.add(name=name, seconds=seconds, floor_seconds=floor)
+            response.set_result(timed)
 
         self._tasks.put(measure)
         return response
