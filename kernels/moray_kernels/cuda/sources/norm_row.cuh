@@ -11,11 +11,8 @@ constexpr int kMaxWidth = 16384;
 template <typename Body>
 void with_threads_for(int width, Body body) {
   MORAY_REQUIRE(width % 8 == 0 && width <= kMaxWidth) << "a norm's width is a multiple of 8, up to " << kMaxWidth;
-  with_constant<1, 2, 4>(width <= 4096   ? 1
-                         : width <= 8192 ? 2
-                                         : 4,
-                         "octets",
-                         [&](auto octets) { body(octets, 32 * ceil_div(width, 8 * 32 * decltype(octets)::value)); });
+  with_least<1, 2, 4>(ceil_div(width, 4096), "octets",
+                      [&](auto octets) { body(octets, 32 * ceil_div(width, 8 * 32 * decltype(octets)::value)); });
 }
 
 MORAY_INLINE int column_of(int octet) { return 8 * (octet * blockDim.x + threadIdx.x); }

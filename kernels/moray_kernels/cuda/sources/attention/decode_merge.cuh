@@ -35,6 +35,12 @@ struct Partial {
     return merged;
   }
 
+  // Up to 16 parts give the same bits however many empty ones follow, so a cluster can stand in for lone blocks.
+  template <typename Read>
+  static MORAY_INLINE Partial merge_splits(int count, Read read) {
+    return count > 8 ? merge<16>(count, read) : merge<8>(count, read);
+  }
+
   MORAY_INLINE void add(const Partial& part) {
     const float share = exp2_fast(part.totals.x - totals.x);
     totals.y += share * part.totals.y;
@@ -92,8 +98,7 @@ struct Merger {
 
   MORAY_INLINE Partial merge_blocks(int strip, int element) const {
     const auto received = [&](int block) { return read(memory.inbox, strip - share.rank + block, element); };
-    if (share.cluster_blocks == 16) return Partial::merge<16>(16, received);
-    return Partial::merge<8>(share.cluster_blocks, received);
+    return Partial::merge_splits(share.cluster_blocks, received);
   }
 
   MORAY_INLINE int64_t partial_place(int strip, int of_cluster) const {
@@ -114,7 +119,7 @@ struct Merger {
   }
 
   MORAY_INLINE Partial merge_clusters(int strip, int element) const {
-    return Partial::merge<8>(share.splits.clusters, [&](int c) {
+    return Partial::merge_splits(share.splits.clusters, [&](int c) {
       const int64_t place = partial_place(strip, c);
       return Partial{__ldcg(reinterpret_cast<const float4*>(p.partial_outputs + place * W + element)),
                      __ldcg(p.partial_totals + place)};

@@ -158,4 +158,11 @@ void with_constant(int value, const char* name, Body body) {
   MORAY_REQUIRE(found) << "no kernel has " << name << " " << value;
 }
 
+// The same with the first that is at least `value`.
+template <int... Allowed, typename Body>
+void with_least(int value, const char* name, Body body) {
+  const bool found = ((value <= Allowed && (body(std::integral_constant<int, Allowed>{}), true)) || ...);
+  MORAY_REQUIRE(found) << "no kernel has " << name << " " << value;
+}
+
 }  // namespace moray

@@ -29,10 +29,10 @@ MORAY_INLINE T read_from_block(int rank, const T* place) {
 struct Doorbell {
   uint64_t barrier;
 
+  // By a thread that elect_one() chose: under a plainer condition, racecheck takes the whole warp to set it up.
   MORAY_INLINE void expect(int bytes) {
-    Barrier{shared_address(this)}.expect_arrivals(1);
-    MORAY_ON_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                    "r"(bytes) : "memory");
+    const Barrier own{shared_address(this)};
+    own.expect_arrivals(1), own.arrive_expecting(bytes);
   }
 
   MORAY_INLINE void wait() const {

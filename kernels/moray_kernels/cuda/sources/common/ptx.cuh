@@ -5,21 +5,19 @@
 
 #define MORAY_INLINE __device__ __forceinline__
 
+#ifdef MORAY_HOPPER
+#define MORAY_ON_HOPPER(...) asm volatile(__VA_ARGS__)
+#else
+#define MORAY_ON_HOPPER(...)
+#endif
+
 namespace moray {
 
 // Blocks until the previous kernel has ended and its writes can be seen.
-MORAY_INLINE void wait_for_inputs() {
-#ifdef MORAY_HOPPER
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
+MORAY_INLINE void wait_for_inputs() { MORAY_ON_HOPPER("griddepcontrol.wait;" :: : "memory"); }
 
 // Lets the next kernel's blocks start, and run as far as their wait_for_inputs().
-MORAY_INLINE void admit_next_kernel() {
-#ifdef MORAY_HOPPER
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
+MORAY_INLINE void admit_next_kernel() { MORAY_ON_HOPPER("griddepcontrol.launch_dependents;"); }
 
 // Short kernels admit the next one before they wait, so that a product behind them can already fetch
 // weights. Long ones admit it later, which stops waiting blocks from piling up.
@@ -63,9 +61,7 @@ MORAY_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.gl
 // The same for a whole run, by Hopper's copy engine. It must start and end on multiples of 16 bytes.
 template <typename T>
 MORAY_INLINE void prefetch_to_l2(const T* first, int elements) {
-#ifdef MORAY_HOPPER
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(elements * int(sizeof(T))));
-#endif
+  MORAY_ON_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(elements * int(sizeof(T))));
 }
 
 MORAY_INLINE uint32_t load_half_word(const void* source) {
@@ -243,29 +239,25 @@ struct Barrier {
 #undef MORAY_POLL
   }
 
-#ifdef MORAY_HOPPER
-  // The phase cannot end before so many more bytes have landed.
+  // The phase cannot end before so many more bytes have landed, whether they came before or after.
   MORAY_INLINE void expect_bytes(int bytes) const {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    MORAY_ON_HOPPER("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // One thread has the copy engine move a whole run of bytes.
-  MORAY_INLINE void copy_in_bulk(uint32_t target, const void* source, int bytes, CachePolicy policy = false) const {
-    expect_bytes(bytes);
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(target),
-        "l"(source), "r"(bytes), "r"(address), "l"(policy.bits)
-        : "memory");
+  MORAY_INLINE void arrive_expecting(int bytes) const {
+    MORAY_ON_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-#endif
 };
 
-// Orders ordinary shared-memory accesses before those of the copy engine.
-MORAY_INLINE void fence_for_async_units() {
-#ifdef MORAY_HOPPER
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+// One thread has Hopper's copy engine move a whole run of bytes, which `landed` must be told to expect.
+MORAY_INLINE void fetch_run(uint32_t target, const void* source, int bytes, Barrier landed, CachePolicy policy) {
+  MORAY_ON_HOPPER(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(landed.address), "l"(policy.bits) : "memory");
 }
+
+// Orders ordinary shared-memory accesses before those of the copy engine.
+MORAY_INLINE void fence_for_async_units() { MORAY_ON_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 }  // namespace moray

@@ -6,12 +6,6 @@
 
 namespace moray {
 
-#ifdef MORAY_HOPPER
-#define MORAY_ON_HOPPER(...) asm volatile(__VA_ARGS__)
-#else
-#define MORAY_ON_HOPPER(...)
-#endif
-
 // Describes rows of 128 bytes with the 128-byte swizzle, in groups of eight rows that lie 1024 bytes apart.
 // The address is in units of 16 bytes. A block's rank in its cluster falls in a field that these rows ignore.
 MORAY_INLINE uint64_t swizzled_rows_descriptor(uint32_t address) {

@@ -369,7 +369,7 @@ __global__ void __launch_bounds__(256, Width <= 4 ? 2 : 1)
     weights = next;
   }
   if (block.norms()) block.store_normed();
-  if (from < round) state.mark_written(round), state.tiles.wait_for_stores();
+  if (from < round) state.mark_written(round), wait_until_sent();
 }
 
 }  // namespace moray

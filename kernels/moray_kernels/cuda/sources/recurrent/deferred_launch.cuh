@@ -21,16 +21,13 @@ void with_deferred_kernel(MORAY_ROOM_PARAMETERS, Body body) {
   MORAY_REQUIRE(width >= 1 && width <= 16) << "a decode row has 1 to 16 tokens, not " << width;
   const int norm_bytes = norm_rows ? NormedRows::shared_bytes(run_rows, ceil_div(norm_rows, run_rows), width) : 0;
   with_state_of<Rule>(state, [&](auto type, auto size) {
-    with_constant<1, 4, 16>(width == 1   ? 1
-                            : width <= 4 ? 4
-                                         : 16,
-                            "rows of", [&](auto most) {
-                              using State = decltype(type);
-                              constexpr int kSize = decltype(size)::value, kWidth = decltype(most)::value;
-                              using Block = DeferredBlock<Rule, State, kSize, kWidth>;
-                              body(deferred_kernel<Rule, State, kSize, kWidth>,
-                                   Block::shared_bytes(x_places, pass_rows, run_rows) + norm_bytes, Block::kHeadLanes);
-                            });
+    with_least<1, 4, 16>(width, "rows of", [&](auto most) {
+      using State = decltype(type);
+      constexpr int kSize = decltype(size)::value, kWidth = decltype(most)::value;
+      using Block = DeferredBlock<Rule, State, kSize, kWidth>;
+      body(deferred_kernel<Rule, State, kSize, kWidth>, Block::shared_bytes(x_places, pass_rows, run_rows) + norm_bytes,
+           Block::kHeadLanes);
+    });
   });
 }
 

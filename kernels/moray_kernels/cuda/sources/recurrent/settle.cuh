@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kSettleThreads) settle_kernel(const __grid_con
     state.tiles.request(pass);
     state.fetch_due(from, row.position);
     state.write(pass, from, row.position);
-    state.tiles.wait_for_stores();
+    wait_until_sent();
   }
   __syncthreads();
   state.mark_written(row.position + row.length);

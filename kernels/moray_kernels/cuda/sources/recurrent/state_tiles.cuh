@@ -87,7 +87,7 @@ struct StateTiles {
       });
     }
     if (!elect_one()) return;
-    wait_for_stores();
+    wait_until_sent();
     pass.for_each_tile([&](int first_row) {
 #pragma unroll
       for (int column = 0; column < kRowBytes / 2; column += kSlabColumns) {
@@ -112,19 +112,11 @@ struct StateTiles {
                             [](uint32_t shared, uint4* memory) { *memory = *as_piece(shared); });
     }
     if (!elect_one()) return;
-    const CachePolicy leaves_first(true);
 #pragma unroll
     for (int column = 0; column < kRowBytes / 2; column += kSlabColumns) {
-      MORAY_ON_HOPPER(
-          "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map),
-          "r"(column), "r"(slot_row + pass.first + first_row), "r"(tile(first_row).at(0, column)),
-          "l"(leaves_first.bits) : "memory");
+      send_box(map, slot_row + pass.first + first_row, column, tile(first_row).at(0, column), /*read_once=*/true);
     }
-    MORAY_ON_HOPPER("cp.async.bulk.commit_group;" :: : "memory");
   }
-
-  // Until the copy engine has read the tiles that this thread stored. The block must not end before.
-  static MORAY_INLINE void wait_for_stores() { MORAY_ON_HOPPER("cp.async.bulk.wait_group.read 0;" :: : "memory"); }
 
   static MORAY_INLINE uint4* as_piece(uint32_t address) {
     return static_cast<uint4*>(__cvta_shared_to_generic(address));

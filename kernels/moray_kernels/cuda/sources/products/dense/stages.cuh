@@ -8,7 +8,7 @@
 #pragma once
 
 #include "../../common/ring.cuh"
-#include "../copies.cuh"
+#include "../../common/tensor_copy.cuh"
 #include "../product.cuh"
 #include "sizes.cuh"
 
@@ -56,7 +56,7 @@ MORAY_INLINE void fetch_weights(const Operands& a, Ring<>& ring, Span panels, Sp
   for (int left = chunks.count; left > 0; left -= S::kChunks, source += S::kPanelBytes, ring.advance(a.ring)) {
     const int together = left == 1 ? 1 : S::kChunks;
     ring.wait_until_drained();
-    announce(ring.filled(), together * chunk_bytes);
+    ring.filled().arrive_expecting(together * chunk_bytes);
 #pragma unroll
     for (int i = 0; i < kMaxWarpgroups && (i == 0 || i < panels.count); ++i) {
       const uint32_t target = ring.memory + S::kWeightsOffset + i * S::kPanelBytes;

@@ -79,7 +79,7 @@ struct Fetcher {
       for (int left = a.slabs; left > 0; --left, first += kPanelBytes, second += kPanelBytes, ring.advance(a.ring)) {
         ring.wait_until_drained();
         if (!elect_one()) continue;
-        announce(ring.filled(), bytes);
+        ring.filled().arrive_expecting(bytes);
         fetch_run(ring.memory + kSlabBytes, first, kPanelBytes, ring.filled(), policy);
         if (a.warpgroups == 2)
           fetch_run(ring.memory + kSlabBytes + kPanelBytes, second, kPanelBytes, ring.filled(), policy);
@@ -112,9 +112,10 @@ struct Multiplier {
   Outbox<Tokens, Operands::kScalesTokens> outbox;
   int warpgroup, strip, lane;
 
-  // Either block's fetcher writes to both, so it must hear from both.
+  // Either block's fetcher writes to both, so it must hear from both. The other writes only what wgmma reads.
   MORAY_INLINE void release(Barrier drained) const {
-    if (lane < 2) arrive_in_block(lane, drained);
+    drained.arrive();
+    if (lane == 0) arrive_in_block(blockIdx.x ^ 1, drained);
   }
 
   MORAY_INLINE float2 multiply(float (&sums)[Tokens / 8][4], Ring<>& ring) const {
@@ -163,7 +164,7 @@ struct Multiplier {
         send(std::integral_constant<int, Epilogue::kPlain>{});
       }
     }
-    wait_until_sent<0>();
+    wait_until_sent();
   }
 };
 
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__((kMaxWarpgroups + 1) * kWarpgroupThreads, 1)
   const int warp = same_in_warp(threadIdx.x / 32), lane = threadIdx.x % 32, warpgroup = warp / 4, strip = warp % 4;
   const Ring<> ring = Ring<>::first(memory, barriers, a.ring);
   if (threadIdx.x < a.ring.stages) {
-    ring.ahead(threadIdx.x, a.ring).expect_arrivals(1, 2 * 4 * a.warpgroups);
+    ring.ahead(threadIdx.x, a.ring).expect_arrivals(1, (kWarpgroupThreads + 4) * a.warpgroups);
     fence_for_async_units();
   }
   __syncthreads();

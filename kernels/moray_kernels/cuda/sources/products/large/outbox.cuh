@@ -1,7 +1,7 @@
 // A warpgroup's results leave through shared memory, so that it can begin its next tile while they are written.
 #pragma once
 
-#include "../copies.cuh"
+#include "../../common/tensor_copy.cuh"
 #include "../product.cuh"
 #include "instructions.cuh"
 
@@ -16,18 +16,10 @@ inline CUtensorMap describe_boxes(const Product& p) {
   const int rows_each = p.activation.gated() ? 2 : 1;
   MORAY_REQUIRE(p.out.data && reinterpret_cast<uintptr_t>(p.out.data) % 16 == 0 && p.out.stride % 8 == 0)
       << "a large tile writes bfloat16 rows that start on multiples of 16 bytes";
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled"));
-  const cuuint64_t sizes[2] = {cuuint64_t(p.rows / rows_each), cuuint64_t(p.outputs)};
-  const cuuint64_t row_bytes = sizeof(bf16) * p.out.stride;
-  const cuuint32_t box[2] = {cuuint32_t(kPanelRows / rows_each), kBoxTokens}, steps[2] = {1, 1};
-  CUtensorMap map;
-  MORAY_REQUIRE(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, p.out.data, sizes, &row_bytes, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 rows_each == 2 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
-      << "the driver cannot describe out to the copy engine";
-  return map;
+  return describe_array(p.out.data, {p.rows / rows_each, p.outputs}, {int64_t{sizeof(bf16)} * p.out.stride},
+                        {kPanelRows / rows_each, kBoxTokens},
+                        rows_each == 2 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_NONE);
 }
 
 template <int Tokens, bool ScalesTokens>
@@ -77,7 +69,7 @@ struct Outbox {
       const int place = part % (kRowsEach * kOutboxBytes / kBoxBytes);
       uint8_t* box = boxes + place * (kBoxBytes / kRowsEach);
       if (place == 0) {
-        if (sends) wait_until_sent<0>();
+        if (sends) wait_until_sent();
         meet_warpgroup(warpgroup);
       }
       fill(kind, box, sums + part * kOctetsEach, token_scales + part * kBoxTokens, epilogue, activation);

@@ -76,7 +76,7 @@ struct Run {
   MORAY_INLINE void request(int stage, int chunk) const {
     __syncwarp();
     if (chunk >= chunks || !elect_one()) return;
-    announce(landed(stage), stage_chunks * Stage::kBytesPerChunk);
+    landed(stage).arrive_expecting(stage_chunks * Stage::kBytesPerChunk);
     Stage::request(memory_of(stage), maps, origin, first + chunk, stage_chunks, landed(stage));
   }
 

@@ -1,33 +1,10 @@
 // A few chunks of one strip, as the copy engine brings them to shared memory.
 #pragma once
 
-#include "../copies.cuh"
+#include "../../common/tensor_copy.cuh"
 #include "../product.cuh"
 
 namespace moray::single {
-
-// A contiguous array of words, innermost size first, from which boxes are copied. Past its edges they are zero.
-inline CUtensorMap describe_boxes(const void* words, int3 size, int3 box) {
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled"));
-  const cuuint64_t sizes[3] = {cuuint64_t(size.x), cuuint64_t(size.y), cuuint64_t(size.z)};
-  const cuuint64_t strides[2] = {4 * sizes[0], 4 * sizes[0] * sizes[1]};
-  const cuuint32_t boxes[3] = {cuuint32_t(box.x), cuuint32_t(box.y), cuuint32_t(box.z)}, steps[3] = {1, 1, 1};
-  CUtensorMap map;
-  MORAY_REQUIRE(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<void*>(words), sizes, strides,
-                                 boxes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
-      << "the driver cannot describe this matrix to the copy engine";
-  return map;
-}
-
-MORAY_INLINE void copy_box(uint32_t target, const CUtensorMap& map, int3 corner, Barrier landed, CachePolicy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(landed.address), "l"(policy.bits)
-      : "memory");
-}
 
 // For bfloat16, `codes` are the weights themselves.
 struct WeightMaps {
@@ -44,9 +21,13 @@ struct Stage {
   static_assert(kGroupChunks * kBytesPerChunk % 128 == 0, "the copy engine's alignment");
 
   static WeightMaps describe(const Product& p, int chunks) {
-    const int3 words{Format::kRecordBytes / 4, p.chunks, p.experts * ceil_div(p.rows, kPanelRows)};
-    return {describe_boxes(p.weights, words, {kCodeBytes / 4, chunks, 1}),
-            kHasScales ? describe_boxes(p.weights, words, {kScaleBytes / 4, chunks, 1}) : CUtensorMap{}};
+    const auto boxes_of = [&](int bytes) {
+      return describe_array(reinterpret_cast<const uint32_t*>(p.weights),
+                            {Format::kRecordBytes / 4, p.chunks, p.experts * ceil_div(p.rows, kPanelRows)},
+                            {Format::kRecordBytes, Format::kRecordBytes * p.chunks}, {bytes / 4, chunks, 1},
+                            CU_TENSOR_MAP_SWIZZLE_NONE);
+    };
+    return {boxes_of(kCodeBytes), kHasScales ? boxes_of(kScaleBytes) : CUtensorMap{}};
   }
 
   // Where a strip lies in the stack, as request() takes it.
@@ -57,10 +38,10 @@ struct Stage {
   static MORAY_INLINE void request(uint32_t target, const WeightMaps& maps, uint32_t origin, int first, int chunks,
                                    Barrier landed) {
     const int strip = origin % 4, panel = origin / 4;
-    copy_box(target, maps.codes, {strip * (kCodeBytes / 4), first, panel}, landed, true);
+    fetch_box(target, maps.codes, {strip * (kCodeBytes / 4), first, panel}, landed, true);
     if constexpr (kHasScales) {
-      copy_box(target + chunks * kCodeBytes, maps.scales, {Format::scale_offset(strip, 0) / 4, first, panel}, landed,
-               true);
+      fetch_box(target + chunks * kCodeBytes, maps.scales, {Format::scale_offset(strip, 0) / 4, first, panel}, landed,
+                true);
     }
   }
 

@@ -53,7 +53,8 @@ MORAY_INLINE void copy_panel(uint32_t target, WeightView weights, const uint8_t*
   } else {
     source += chunk * Format::kRecordBytes;
 #ifdef MORAY_HOPPER
-    if (elect_one()) landed.copy_in_bulk(target, source, count * Format::kRecordBytes, weights.policy);
+    const int bytes = count * Format::kRecordBytes;
+    if (elect_one()) landed.expect_bytes(bytes), fetch_run(target, source, bytes, landed, weights.policy);
 #else
 #pragma unroll 2
     for (int at = 16 * lane; at < count * Format::kRecordBytes; at += 512) copy_async(target + at, source + at);

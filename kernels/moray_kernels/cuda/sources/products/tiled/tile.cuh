@@ -49,12 +49,8 @@ struct Queue {
     return {shared_address(&barriers[n % kPlaces][event])};
   }
 
-  // The rest are called by whole warps, each of which counts as one arrival.
-  MORAY_INLINE void announce(Event event, unsigned n) const {
-    __syncwarp();
-    if (elect_one()) barrier(event, n).arrive();
-  }
-
+  // The rest are called by whole warps.
+  MORAY_INLINE void announce(Event event, unsigned n) const { barrier(event, n).arrive(); }
   MORAY_INLINE void wait_until(Event event, unsigned n) const { barrier(event, n).wait(n / kPlaces % 2); }
 
   MORAY_INLINE bool has_happened(Event event, unsigned n) const {

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads * (1 + kMaxPanels), 1) kerne
     fence_for_async_units();
   }
   if (threadIdx.x < Queue::kPlaces) {
-    queue.barrier(Queue::kPlanned, threadIdx.x).expect_arrivals(1);
-    queue.barrier(Queue::kFinished, threadIdx.x).expect_arrivals(multiplying_threads / 32);
+    queue.barrier(Queue::kPlanned, threadIdx.x).expect_arrivals(32);
+    queue.barrier(Queue::kFinished, threadIdx.x).expect_arrivals(multiplying_threads);
   }
   __syncthreads();
 
