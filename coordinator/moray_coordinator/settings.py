@@ -38,39 +38,30 @@ RESPONSE_STORE_MIB = 256
 
 
 class ServerSettings(BaseSettings, EngineSettings):
-    """A field without a description is for Moray's own tests, and gets no flag."""
+    """A field without a docstring is for Moray's own tests, and gets no flag."""
 
     model_config = SettingsConfigDict(env_prefix="MORAY_", env_ignore_empty=True, enable_decoding=False)
 
-    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port. 0 picks a free one.")
-    grpc_port: int = Field(
-        default=50051,
-        ge=0,
-        le=65535,
-        description="The gRPC port. 0 picks a free one, as does the default when it is taken.",
-    )
-    grpc: bool = Field(default=False, description="Serve gRPC on `--port`, and no HTTP.")
-    published_host: str | None = Field(
-        default=None, description="In a container: the address on which its ports are published."
-    )
-    published_grpc_port: int | None = Field(
-        default=None, ge=1, le=65535, description="In a container: the gRPC port that is published."
-    )
-    root_path: str = Field(
-        default="",
-        pattern=r"^[\w./~-]*$",
-        description="Serve the HTTP routes under this path too, for a proxy.",
-    )
-    served_model_name: Names = Field(
-        default=[],
-        description="The names that requests may use. Replies use the first. Default: the model's.",
-    )
-    tokenizer: str | None = Field(
-        default=None,
-        description="A folder or Hugging Face name to take the tokenizer and chat template from.",
-    )
-    chat_template: str | None = Field(default=None, description="A Jinja chat template: a file, or its text.")
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The HTTP port. 0 picks a free one."""
+    grpc_port: int = Field(default=50051, ge=0, le=65535)
+    """The gRPC port. 0 picks a free one, as does the default when it is taken."""
+    grpc: bool = False
+    """Serve gRPC on `--port`, and no HTTP."""
+    published_host: str | None = None
+    """In a container: the address on which its ports are published."""
+    published_grpc_port: int | None = Field(default=None, ge=1, le=65535)
+    """In a container: the gRPC port that is published."""
+    root_path: str = Field(default="", pattern=r"^[\w./~-]*$")
+    """Serve the HTTP routes under this path too, for a proxy."""
+    served_model_name: Names = []
+    """The names that requests may use. Replies use the first. Default: the model's."""
+    tokenizer: str | None = None
+    """A folder or Hugging Face name to take the tokenizer and chat template from."""
+    chat_template: str | None = None
+    """A Jinja chat template: a file, or its text."""
     reasoning_parser: Literal[
         "auto",
         "none",
@@ -81,9 +72,8 @@ class ServerSettings(BaseSettings, EngineSettings):
         "ultra_v3",
         "qwen3",
         "deepseek_r1",
-    ] = Field(
-        default="auto", description="`auto` follows the chat template. The last six all mean think tags."
-    )
+    ] = "auto"
+    """`auto` follows the chat template. The last six all mean think tags."""
     tool_call_parser: Literal[
         "auto",
         "openai",
@@ -95,86 +85,60 @@ class ServerSettings(BaseSettings, EngineSettings):
         "nemotron_json",
         "llama3_json",
         "llama4_json",
-    ] = Field(default="auto", description="The format of tool calls. `auto` follows the chat template.")
-    generation_config: str = Field(
-        default="auto",
-        description="Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's.",
-    )
-    override_generation_config: JsonObject = Field(
-        default={}, description='Sampling defaults that outweigh those, such as `{"temperature": 0.6}`.'
-    )
-    default_chat_template_kwargs: JsonObject = Field(
-        default={},
-        description='Default template variables, such as `{"enable_thinking": false}`.',
-    )
-    response_store_mib: int = Field(
-        default=RESPONSE_STORE_MIB, ge=0, description="Memory for stored responses, in MiB. 0 stores none."
-    )
-    seed: int | None = Field(default=None, description="Seeds the seeds of requests that have none.")
-    data_parallel_size: int = Field(
-        default=1, ge=1, le=MAX_REPLICAS, description="Replicas of the model. `moray scale` changes it."
-    )
-    ray_address: str | None = Field(
-        default=None,
-        min_length=1,
-        description="Run on this Ray cluster: its head's `HOST:PORT`, or `auto`. Default: a private Ray.",
-    )
-    api_key: Keys = Field(
-        default=[],
-        min_length=1,
-        validate_default=False,
-        description="The key that HTTP and gRPC calls must carry, or several. Clients send the same setting.",
-    )
-    admin_key: SecretStr | None = Field(
-        default=None, description="The key that `moray scale` and `moray reload` need."
-    )
-    allowed_origins: Words = Field(
-        default=[], description="The web pages that may call, such as `https://chat.example.com`, or `*`."
-    )
-    allowed_methods: Words = Field(default=["*"], description="The methods that those pages may use.")
-    allowed_headers: Words = Field(default=["*"], description="The headers that those pages may send.")
-    allow_credentials: bool = Field(default=False, description="Let those pages send cookies.")
-    allowed_hosts: Words = Field(
-        default=[], description="The names that a proxy may put in `Host`, such as `*.example.com`."
-    )
-    ssl_certfile: Path | None = Field(
-        default=None, description="A PEM certificate chain. With it, both ports speak only TLS."
-    )
-    ssl_keyfile: Path | None = Field(
-        default=None, description="The certificate's PEM key, unless it is in the same file."
-    )
-    shutdown_timeout: float = Field(
-        default=30,
-        ge=0,
-        description="Seconds that open requests get when the server or a replica is drained.",
-    )
-    failover_timeout_seconds: float = Field(
-        default=300, ge=0, description="How long a request waits while every replica is restarting."
-    )
-    max_concurrent_requests: int = Field(
-        default=16384, ge=1, description="Most requests running and waiting together. More are refused."
-    )
-    scheduling_policy: Literal["fcfs", "priority"] = Field(
-        default="fcfs", description="`priority` admits waiting requests by their `priority`, lowest first."
-    )
-    rank_timeout_seconds: float = Field(
-        default=8, ge=1, description="A rank that is silent for this long counts as dead."
-    )
-    step_timeout_seconds: float = Field(
-        default=300, ge=1, description="A replica whose step takes this long counts as dead."
-    )
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", description="`debug` adds each request's start and end, and the kernels' timings."
-    )
-    enable_log_requests: bool = Field(
-        default=False, description="Log each request's start and end, with sizes and times but no text."
-    )
-    disable_log_stats: bool = Field(default=False, description="Log no throughput line.")
-    otlp_traces_endpoint: str | None = Field(
-        default=None,
-        min_length=1,
-        description="An OpenTelemetry collector, to be sent a span for each reply.",
-    )
+    ] = "auto"
+    """The format of tool calls. `auto` follows the chat template."""
+    generation_config: str = "auto"
+    """Whose sampling defaults: `auto` (the model's), `vllm` (none) or a folder's."""
+    override_generation_config: JsonObject = {}
+    """Sampling defaults that outweigh those, such as `{"temperature": 0.6}`."""
+    default_chat_template_kwargs: JsonObject = {}
+    """Default template variables, such as `{"enable_thinking": false}`."""
+    response_store_mib: int = Field(default=RESPONSE_STORE_MIB, ge=0)
+    """Memory for stored responses, in MiB. 0 stores none."""
+    seed: int | None = None
+    """Seeds the seeds of requests that have none."""
+    data_parallel_size: int = Field(default=1, ge=1, le=MAX_REPLICAS)
+    """Replicas of the model. `moray scale` changes it."""
+    ray_address: str | None = Field(default=None, min_length=1)
+    """Run on this Ray cluster: its head's `HOST:PORT`, or `auto`. Default: a private Ray."""
+    api_key: Keys = Field(default=[], min_length=1, validate_default=False)
+    """The key that HTTP and gRPC calls must carry, or several. Clients send the same setting."""
+    admin_key: SecretStr | None = None
+    """The key that `moray scale` and `moray reload` need."""
+    allowed_origins: Words = []
+    """The web pages that may call, such as `https://chat.example.com`, or `*`."""
+    allowed_methods: Words = ["*"]
+    """The methods that those pages may use."""
+    allowed_headers: Words = ["*"]
+    """The headers that those pages may send."""
+    allow_credentials: bool = False
+    """Let those pages send cookies."""
+    allowed_hosts: Words = []
+    """The names that a proxy may put in `Host`, such as `*.example.com`."""
+    ssl_certfile: Path | None = None
+    """A PEM certificate chain. With it, both ports speak only TLS."""
+    ssl_keyfile: Path | None = None
+    """The certificate's PEM key, unless it is in the same file."""
+    shutdown_timeout: float = Field(default=30, ge=0)
+    """Seconds that open requests get when the server or a replica is drained."""
+    failover_timeout_seconds: float = Field(default=300, ge=0)
+    """How long a request waits while every replica is restarting."""
+    max_concurrent_requests: int = Field(default=16384, ge=1)
+    """Most requests running and waiting together. More are refused."""
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    """`priority` admits waiting requests by their `priority`, lowest first."""
+    rank_timeout_seconds: float = Field(default=8, ge=1)
+    """A rank that is silent for this long counts as dead."""
+    step_timeout_seconds: float = Field(default=300, ge=1)
+    """A replica whose step takes this long counts as dead."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug` adds each request's start and end, and the kernels' timings."""
+    enable_log_requests: bool = False
+    """Log each request's start and end, with sizes and times but no text."""
+    disable_log_stats: bool = False
+    """Log no throughput line."""
+    otlp_traces_endpoint: str | None = Field(default=None, min_length=1)
+    """An OpenTelemetry collector, to be sent a span for each reply."""
 
     # Puts every rank on one card, which checks the NCCL path where there is no second card. It is slow.
     share_one_gpu: bool = False
