@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.report import report
 from moray.bench.kernels import dense, moe, ssu
-from moray.bench.kernels.inputs import GPU, normal, random_experts, random_weights
+from moray.bench.kernels.inputs import GPU, normal, random_experts, random_fp4
 from moray.bench.kernels.recurrent_case import no_pages, random_case
 from moray.bench.kernels.shapes import EXPERT_SHAPES, MAMBA_SHAPES
 from moray.bench.kernels.timing import microseconds
@@ -90,7 +90,7 @@ def fitting(methods: Sequence[Tile], matrix: PackedMatrix, outputs: int) -> list
 
 
 def dense_products(rows: int, depth: int) -> None:
-    matrices = [backend().prepare(random_weights(WeightFormat.NVFP4, rows, depth)) for _ in range(LAYERS)]
+    matrices = [backend().prepare(random_fp4(WeightFormat.NVFP4, rows, depth)) for _ in range(LAYERS)]
     for tokens in TOKENS:
         x = normal(tokens, depth)
         calls = [functools.partial(backend().linear, x, matrix) for matrix in matrices]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moray.bench.kernels.inputs import normal, random_weights
+from moray.bench.kernels.inputs import normal, random_fp4
 from moray.bench.kernels.shapes import ExpertShape
 from moray_kernels import WeightFormat
 
@@ -30,7 +30,7 @@ class Humming:
         from humming.layer import HummingLayer
 
         experts, has_bias = self._shape.experts, self._format is WeightFormat.MXFP4
-        weights = random_weights(self._format, experts, rows, depth, bias=has_bias, device=self._device)
+        weights = random_fp4(self._format, experts, rows, depth, bias=has_bias, device=self._device)
         assert weights.scales is not None
         with self._device:  # it makes its tensors on the default device
             layer = HummingLayer(

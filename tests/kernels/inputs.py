@@ -11,9 +11,9 @@ from moray.bench.kernels.checks import relative_errors
 from moray.bench.kernels.inputs import GPU as GPU
 from moray.bench.kernels.inputs import normal as normal
 from moray.bench.kernels.inputs import random_delta_net as random_delta_net
-from moray.bench.kernels.inputs import random_experts as random_experts
+from moray.bench.kernels.inputs import random_experts as experts_drawn_by
+from moray.bench.kernels.inputs import random_fp4
 from moray.bench.kernels.inputs import random_mamba as random_mamba
-from moray.bench.kernels.inputs import random_weights as random_weights
 from moray.bench.kernels.inputs import shuffled_page_table as shuffled_page_table
 from moray.bench.kernels.shapes import EXPERT_SHAPES as EXPERT_SHAPES
 from moray.bench.kernels.shapes import FALCON_ATTENTION as FALCON_ATTENTION
@@ -23,7 +23,16 @@ from moray.bench.kernels.shapes import NEMOTRON_ATTENTION as NEMOTRON_ATTENTION
 from moray.bench.kernels.shapes import NEMOTRON_MAMBA as NEMOTRON_MAMBA
 from moray.bench.kernels.shapes import QWEN_27B_ATTENTION as QWEN_27B_ATTENTION
 from moray.bench.kernels.shapes import QWEN_35B_ATTENTION as QWEN_35B_ATTENTION
-from moray_kernels import Batch, KernelOptions, MambaShape, ReferenceOperations, Sampling, create_operations
+from moray_kernels import (
+    Batch,
+    KernelOptions,
+    MambaShape,
+    ReferenceOperations,
+    Sampling,
+    WeightFormat,
+    Weights,
+    create_operations,
+)
 
 CPU = torch.device("cpu")
 
@@ -43,6 +52,39 @@ def recurrent_kernels(operations, shape):
 
 def forced_update(operations, shape, update):
     return patch.object(recurrent_kernels(operations, shape), "forced", update)
+
+
+def random_weights(weight_format, *shape, bias=False, block=None, offsets=False, group=32, device=GPU):
+    """Scaled so that products of unit inputs are about unit size. A `group`'s blocks have the same scale."""
+    if weight_format in (WeightFormat.MXFP4, WeightFormat.NVFP4):
+        return random_fp4(weight_format, *shape, bias=bias, device=device)
+    *outer, depth = shape
+
+    def random_bytes(low, high, count):
+        return torch.randint(low, high, (*outer, count), dtype=torch.uint8, device=device)
+
+    def grouped(blocks):
+        return blocks[..., :: group // 32].repeat_interleave(group // 32, dim=-1)[..., : blocks.shape[-1]]
+
+    biases = normal(*outer, device=device).float() if bias else None
+    if weight_format is WeightFormat.DENSE:
+        return Weights(weight_format, normal(*shape, device=device) * depth**-0.5, bias=biases)
+    if weight_format is WeightFormat.FP8:
+        values = (normal(*shape, device=device) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scales = grouped(random_bytes(1, 256, depth // 32) / 256) if block else None
+        return Weights(
+            weight_format, values, scales, torch.full(outer, depth**-0.5 / 10, device=device), biases
+        )
+    four_bit = weight_format.is_four_bit
+    codes = random_bytes(0, 256, depth // 2) if four_bit else random_bytes(0, 256, depth).view(torch.int8)
+    scales = (
+        normal(*outer, depth // (block or 32), device=device) * depth**-0.5 / (5 if four_bit else 70)
+    ).float()
+    shifts = grouped(normal(*scales.shape, device=device) * depth**-0.5 / 4).float() if offsets else None
+    return Weights(weight_format, codes, grouped(scales), bias=biases, offsets=shifts)
+
+
+random_experts = functools.partial(experts_drawn_by, draw=random_weights)
 
 
 def column_slice(rows, width, device=GPU):

@@ -12,7 +12,7 @@ from torch import Tensor
 from moray.bench.kernels import floors
 from moray.bench.kernels.cell import Cell
 from moray.bench.kernels.checks import check, spread
-from moray.bench.kernels.inputs import normal, random_weights
+from moray.bench.kernels.inputs import normal, random_fp4
 from moray.bench.kernels.rig import Rig
 from moray_kernels import WeightFormat
 
@@ -34,9 +34,7 @@ def _time_each(
 def cells(rig: Rig, model: str) -> Iterator[Cell]:
     operations, reference = rig.operations(), rig.reference
     for rows, depth in SHAPES[model]:
-        weights = [
-            random_weights(WeightFormat.NVFP4, rows, depth, device=rig.device) for _ in range(_MATRICES)
-        ]
+        weights = [random_fp4(WeightFormat.NVFP4, rows, depth, device=rig.device) for _ in range(_MATRICES)]
         packed, plain = [operations.prepare(each) for each in weights], reference.prepare(weights[0])
         dequantized = [each.dequantize().bfloat16().T for each in weights]
         for tokens in TOKENS:

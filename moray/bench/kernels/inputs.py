@@ -1,7 +1,7 @@
 """Random layers and inputs, made on the device. The kernels' tests use them too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,41 +28,16 @@ def normal(*shape: int, device: torch.device = GPU, dtype: torch.dtype = torch.b
     return torch.randn(shape, device=device).to(dtype)
 
 
-def random_weights(
-    weight_format: WeightFormat,
-    *shape: int,
-    bias: bool = False,
-    block: int | None = None,
-    offsets: bool = False,
-    group: int = 32,
-    device: torch.device = GPU,
+def random_fp4(
+    weight_format: WeightFormat, *shape: int, bias: bool = False, device: torch.device = GPU
 ) -> Weights:
-    """Scaled so that products of unit inputs are about unit size. A `group`'s blocks have the same scale."""
+    """MXFP4 or NVFP4, scaled so that products of unit inputs are about unit size."""
     *outer, depth = shape
 
     def random_bytes(low: int, high: int, count: int) -> Tensor:
         return torch.randint(low, high, (*outer, count), dtype=torch.uint8, device=device)
 
-    def grouped(blocks: Tensor) -> Tensor:
-        return blocks[..., :: group // 32].repeat_interleave(group // 32, dim=-1)[..., : blocks.shape[-1]]
-
     biases = normal(*outer, device=device).float() if bias else None
-    if weight_format is WeightFormat.DENSE:
-        return Weights(weight_format, normal(*shape, device=device) * depth**-0.5, bias=biases)
-    if weight_format is WeightFormat.FP8:
-        values = (normal(*shape, device=device) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
-        scales = grouped(random_bytes(1, 256, depth // 32) / 256) if block else None
-        return Weights(
-            weight_format, values, scales, torch.full(outer, depth**-0.5 / 10, device=device), biases
-        )
-    if weight_format in (WeightFormat.INT4, WeightFormat.INT8):
-        four_bit = weight_format.is_four_bit
-        codes = random_bytes(0, 256, depth // 2) if four_bit else random_bytes(0, 256, depth).view(torch.int8)
-        scales = (
-            normal(*outer, depth // (block or 32), device=device) * depth**-0.5 / (5 if four_bit else 70)
-        ).float()
-        shifts = grouped(normal(*scales.shape, device=device) * depth**-0.5 / 4).float() if offsets else None
-        return Weights(weight_format, codes, grouped(scales), bias=biases, offsets=shifts)
     codes = random_bytes(0, 256, depth // 2)
     if weight_format is WeightFormat.MXFP4:
         top = 127 - round(math.log2(depth) / 2)
@@ -80,14 +55,13 @@ def random_experts(
     hidden: int,
     width: int,
     gated: bool = False,
+    draw: Callable[..., Weights] = random_fp4,
 ) -> list[Experts]:
     """The same layer for each backend: like gpt-oss's for MXFP4, else Qwen's if `gated`, else Nemotron's."""
     device, gpt_oss = backends[0].device, weight_format is WeightFormat.MXFP4
     gated = gated or gpt_oss
-    up = random_weights(
-        weight_format, experts + shared, width * (1 + gated), hidden, bias=gpt_oss, device=device
-    )
-    down = random_weights(weight_format, experts + shared, hidden, width, bias=gpt_oss, device=device)
+    up = draw(weight_format, experts + shared, width * (1 + gated), hidden, bias=gpt_oss, device=device)
+    down = draw(weight_format, experts + shared, hidden, width, bias=gpt_oss, device=device)
     router = (
         normal(experts, hidden, device=device, dtype=torch.bfloat16 if gated else torch.float32) / hidden**0.5
     )
