@@ -63,7 +63,7 @@ def updates(model: str, state: str, rows: int) -> None:
         batch.positions.add_(1)
         return [case.run(operations, case.xbc, case.dt, cache, batch) for cache in caches]
 
-    field = ("simple", "vertical", "horizontal", "deferred")
+    field = (*ssu.EVERY_STEP[MambaShape], "deferred")
     compare(layers, field, LAYERS, DEFERRED_STEPS, op="ssu", model=model, state=state, batch=rows)
 
 

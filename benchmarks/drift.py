@@ -7,7 +7,7 @@ It needs a GPU, and prints one JSON line for each kind of layer, state type and 
 
 import argparse
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +16,12 @@ from torch.nn.functional import softplus
 from benchmarks.report import report
 from moray.bench.kernels.inputs import GPU
 from moray.bench.kernels.recurrent_case import MambaCase, RecurrentCase, no_pages, random_case
+from moray.bench.kernels.ssu import EVERY_STEP
 from moray_kernels import Batch, DeltaNetShape, KernelOptions, MambaShape, create_operations
-from moray_kernels.options import SsuAlgorithm
 
-
-class Kind(NamedTuple):
-    shape: MambaShape | DeltaNetShape
-    algorithms: tuple[SsuAlgorithm, ...]
-
-
-KINDS = {
-    "mamba": Kind(
-        MambaShape(heads=8, head_size=64, groups=1, state_size=128),
-        ("simple", "vertical", "horizontal", "deferred"),
-    ),
-    "delta-net": Kind(
-        DeltaNetShape(heads=8, head_size=128, groups=1, state_size=128), ("simple", "deferred")
-    ),
+KINDS: dict[str, MambaShape | DeltaNetShape] = {
+    "mamba": MambaShape(heads=8, head_size=64, groups=1, state_size=128),
+    "delta-net": DeltaNetShape(heads=8, head_size=128, groups=1, state_size=128),
 }
 _STOCHASTIC = {"stochastic_rounding": True, "philox_rounds": 5}
 STATES: dict[str, dict[str, Any]] = {
@@ -73,14 +62,14 @@ def _exact_state(case: RecurrentCase) -> Tensor:
 
 def drift(kind: str, steps: int = 8192, device: torch.device = GPU) -> None:
     """`steps` is a whole number of write cycles, so that one more row makes `deferred` write them all."""
-    shape, algorithms = KINDS[kind]
+    shape = KINDS[kind]
     torch.manual_seed(0)
     case, pages = _slow_case(shape, steps, device), no_pages(device)
     exact = _exact_state(case)
     batches = [Batch(case.slots, each, pages) for each in torch.arange(steps, device=device).int()[:, None]]
     tokens = list(zip(case.xbc[:, None], case.dt[:, None], batches, strict=True))
     for state, options in STATES.items():
-        for algorithm in algorithms:
+        for algorithm in (*EVERY_STEP[type(shape)], "deferred"):
             drafts = int(algorithm == "deferred")  # Without any, the reference would not defer.
             chosen = KernelOptions(ssu_algorithm=algorithm, drafts=drafts, **options)
             operations = create_operations(chosen, device)

@@ -18,13 +18,17 @@ from moray.bench.kernels.rig import Rig
 from moray.bench.kernels.shapes import RECURRENT_SHAPES
 from moray_kernels import Batch, DeltaNetShape, MambaShape
 from moray_kernels.caches import DEFERRED_STEPS
+from moray_kernels.options import SsuAlgorithm
 
 STATES: dict[str, dict[str, Any]] = {
     "float32": {"state_dtype": torch.float32},
     "float16": {"state_dtype": torch.float16, "stochastic_rounding": True, "philox_rounds": PHILOX_ROUNDS},
 }
 BATCHES = {MambaShape: (1, 64, 512), DeltaNetShape: (1, 32, 256)}
-_EVERY_STEP = {MambaShape: ("simple", "vertical", "horizontal"), DeltaNetShape: ("simple",)}
+EVERY_STEP: dict[type, tuple[SsuAlgorithm, ...]] = {
+    MambaShape: ("simple", "vertical", "horizontal"),
+    DeltaNetShape: ("simple",),
+}
 _LONGEST_CYCLE = 2 * DEFERRED_STEPS  # a peer's may be longer than Moray's
 _CHECKED_ROWS = 4
 
@@ -96,8 +100,8 @@ def _case_cells(rig: Rig, model: str, ops: Collection[str], state: str, rows: in
     contest = _Contest(rig, shape, state, rows)
     peers = contest.every_step_peers()
     if "ssu" in ops:
-        every_step = _EVERY_STEP[type(shape)]
-        times = {name: contest.moray(name) for name in (*every_step, "auto")}
+        every_step = EVERY_STEP[type(shape)]
+        times: dict[str, float] = {name: contest.moray(name) for name in (*every_step, "auto")}
         yield Cell(
             op="ssu",
             model=model,
