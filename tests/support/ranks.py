@@ -24,7 +24,7 @@ def on_ranks(size, work, timeout_seconds=60):
         try:
             return work(group)
         finally:
-            group.close()
+            group._gloo = None  # Hangs up, so that no other rank waits for one that has failed.
 
     with ThreadPoolExecutor(size) as threads:
         return list(threads.map(run, range(size)))

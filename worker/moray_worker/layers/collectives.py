@@ -121,12 +121,6 @@ class Group:
         finally:
             store.set_timeout(usual)
 
-    def close(self) -> None:
-        """Drop the connections. CUDA graphs that captured a collective must be gone first."""
-        if self._nccl_store is not None:
-            dist.destroy_process_group()
-        self._gloo = self._nccl_store = self.exchange = None
-
 
 def join_group(
     rank: int,
