@@ -46,16 +46,14 @@ class Rank:
         A rank uses the first GPU that its process can see.
         """
         configure_logging(log_level, readable_logs)
-        self._settings = settings
-        self._index = index
         self._host = host
-        self._fingerprint = fingerprint
         self._meeting: Future[tuple[Rendezvous, Listeners | None]] = Future()
         self._listeners: Listeners | None = None
         self._reporter = Reporter()
         self._error: Exception | None = None
         threading.Thread(target=_die_with_parent, args=(os.getppid(),), name="parent", daemon=True).start()
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        arguments = settings, index, fingerprint
+        threading.Thread(target=self._run, args=arguments, name="engine", daemon=True).start()
 
     def open_rendezvous(self, secret: str = "", store_file: str | None = None) -> Rendezvous:
         """Binds rank 0's ports and keeps them, so that no other process can take them meanwhile."""
@@ -69,20 +67,18 @@ class Rank:
     def status(self) -> RankStatus:
         return self._reporter.status
 
-    def _run(self) -> None:
-        structlog.contextvars.bind_contextvars(rank=self._index)
+    def _run(self, settings: EngineSettings, index: int, fingerprint: str | None) -> None:
+        structlog.contextvars.bind_contextvars(rank=index)
         # Read when torch loads. By default its CPU threads spin for milliseconds while they wait for each
         # other, which makes a step many times slower once other processes want the same cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        if self._settings.device == "cuda":
+        if settings.device == "cuda":
             threading.Thread(target=_open_gpu, name="driver", daemon=True).start()
         try:
             with _kept_from_collection():
                 from moray_worker.service.rank import run_rank
 
-            run_rank(
-                self._settings, self._index, self._host, self._fingerprint, self._meeting, self._reporter
-            )
+            run_rank(settings, index, self._host, fingerprint, self._meeting, self._reporter)
         except Exception as error:
             # Holding the error keeps this rank's connections open. Otherwise the other ranks would fail
             # too, and their "connection closed" could be reported instead of the cause.
@@ -90,7 +86,7 @@ class Rank:
             cause = str(error)
             if not isinstance(error, StartupError):
                 log.exception("rank failed")
-                cause = f"rank {self._index} failed: {type(error).__name__}: {cause}"
+                cause = f"rank {index} failed: {type(error).__name__}: {cause}"
             self._reporter.fail(with_full_disks(cause))
 
 
