@@ -1,7 +1,7 @@
 import argparse
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import grpc
@@ -55,25 +55,23 @@ async def run(arguments: argparse.Namespace) -> None:
     async with cluster_at(arguments.server, arguments.api_key) as cluster:
         status = await status_of(cluster)
         if arguments.watch and console.is_terminal and not arguments.json:
-            with Live(_render(status), console=console) as live, suppress(asyncio.CancelledError):
-                async for news in _watch(cluster):
-                    live.update(_render(news))
+            with Live(_render(status), console=console) as live:
+                await _watch(cluster, lambda news: live.update(_render(news)))
             return
         _print(console, status, arguments.json)
         if arguments.watch:
-            with suppress(asyncio.CancelledError):
-                async for news in _watch(cluster):
-                    _print(console, news, arguments.json)
+            await _watch(cluster, lambda news: _print(console, news, arguments.json))
 
 
-async def _watch(cluster: ClusterStub) -> AsyncIterator[pb.ClusterStatus | MorayError]:
-    """It carries on through a restart of the server."""
-    while True:
-        await asyncio.sleep(_WATCH_SECONDS)
-        try:
-            yield await status_of(cluster)
-        except MorayError as error:
-            yield error
+async def _watch(cluster: ClusterStub, show: Callable[[pb.ClusterStatus | MorayError], None]) -> None:
+    """Until interrupted. It carries on through a restart of the server."""
+    with suppress(asyncio.CancelledError):
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            try:
+                show(await status_of(cluster))
+            except MorayError as error:
+                show(error)
 
 
 def _print(console: Console, status: pb.ClusterStatus | MorayError, as_json: bool) -> None:
