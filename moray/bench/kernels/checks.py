@@ -1,7 +1,6 @@
 """Compares a result with the reference's, so that no wrong kernel is timed."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -29,24 +28,15 @@ def rms_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return ((actual - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-30)).nan_to_num(math.inf)
 
 
-def check(
-    what: str,
-    actual: Tensor,
-    expected: Tensor,
-    errors: Callable[[Tensor, Tensor], Tensor] = relative_errors,
-    bound: float = TOLERANCE,
-) -> float:
+def check(what: str, actual: Tensor, expected: Tensor, *, in_fp8: bool = False) -> float:
     """The largest error, if it is within the bound."""
     if actual.shape != expected.shape:
         raise MismatchError(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    errors, bound = (rms_errors, FP8_TOLERANCE) if in_fp8 else (relative_errors, TOLERANCE)
     worst = errors(actual, expected).max().item()
     if worst > bound:
         raise MismatchError(f"{what} differs from the reference by {worst:.2g}; the bound is {bound}")
     return worst
-
-
-def check_fp8(what: str, actual: Tensor, expected: Tensor) -> float:
-    return check(what, actual, expected, rms_errors, FP8_TOLERANCE)
 
 
 def spread(rows: int, most: int, device: torch.device) -> Tensor:

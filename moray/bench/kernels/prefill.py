@@ -8,7 +8,7 @@ from torch import Tensor
 from moray.bench.kernels import floors
 from moray.bench.kernels.attention import SHAPES, random_cache
 from moray.bench.kernels.cell import Cell
-from moray.bench.kernels.checks import check, check_fp8
+from moray.bench.kernels.checks import check
 from moray.bench.kernels.inputs import normal, shuffled_page_table
 from moray.bench.kernels.rig import Rig
 from moray_kernels import Attention, Batch
@@ -42,7 +42,7 @@ def _cell(rig: Rig, model: str, kv: str, sequences: int, context: int, length: i
     last = Batch.from_rows([], [(sequences, context + length - _CHECKED_TOKENS, _CHECKED_TOKENS)], table)
     last_q, last_k, last_v = (x[checked].float() for x in (q, k, v))
     expected = rig.reference.attention(last_q, last_k, last_v, layer, cache, last)
-    compare = check_fp8 if kv == "fp8" else check
+    compare = functools.partial(check, in_fp8=kv == "fp8")
     error = compare(f"prefill of {sequences} x {length} after {context} in {kv}", out[checked], expected)
 
     def time_peer(peer_step: Callable[[], Tensor]) -> float:
