@@ -147,6 +147,21 @@ def test_the_same_prompt_is_computed_once(sizes, found):
     assert [server.ask(text(100))[0] for _ in range(3)] == [0, found, found]
 
 
+def test_a_reply_of_one_token_leaves_its_own_slot_with_no_copy():
+    server = Server()
+    for name in "ab":
+        server.ask(text(100, name), 1)
+    assert not server.device.moves
+    assert server.ask(text(100, "a"), 1)[0] == 100
+
+
+def test_a_prompt_that_comes_during_the_last_step_of_its_twin_is_not_computed_again():
+    server = Server()
+    server.send(text(100), 1)
+    server.step()
+    assert server.ask(text(100), 1)[0] == 100
+
+
 def test_a_rewritten_turn_starts_from_before_its_header():
     server = Server()
     server.ask(text(100), 30, snapshot_positions=[97])

@@ -224,9 +224,8 @@ class Scheduler:
             return f"id {request.id} is in use"
         if not 0 < len(request.prompt) <= longest:
             return f"prompt has {len(request.prompt)} tokens, and must have 1 to {longest}"
-        named_tokens = {"prompt": np.asarray(request.prompt), "generated": np.asarray(request.generated)}
-        for name, tokens in named_tokens.items():
-            if np.any((tokens < 0) | (tokens >= self._vocab_size)):
+        for name, tokens in ("prompt", request.prompt), ("generated", request.generated):
+            if len(tokens) and np.asarray(tokens, np.int64).view(np.uint64).max() >= self._vocab_size:
                 return f"{name} has a token id outside 0 to {self._vocab_size - 1}"
         return None
 
@@ -284,7 +283,7 @@ class Scheduler:
         known, start = len(sequence.tokens), sequence.planned
         length = known + sequence.in_flight
         if start == sequence.snapshot_at:
-            self.cache.take_snapshot(sequence)
+            self.cache.take_snapshot(sequence, is_last=length >= sequence.max_length)
         if not sequence.slot or sequence.held or not outline.budget or length >= sequence.max_length:
             return
         is_full = start + sequence.unsure == len(sequence.pages) * PAGE_TOKENS

@@ -8,7 +8,7 @@ from pydantic import Field
 from moray_coordinator.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.frontends.anthropic.blocks import Blocks, Text, Turn, chat_messages
-from moray_coordinator.frontends.http.body import Body, Object
+from moray_coordinator.frontends.http.body import Body, Frozen, Object
 from moray_coordinator.frontends.http.options import Generating, note_hosted_tool
 from moray_coordinator.text.grammar import Constraint
 
@@ -30,7 +30,7 @@ class OfferedTool(Object):
         return {"function": described | {"parameters": self.input_schema, "strict": self.strict}}
 
 
-class ToolChoice(Object):
+class ToolChoice(Frozen):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -46,7 +46,7 @@ class OutputFormat(Object):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Object):
+class OutputConfig(Frozen):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 

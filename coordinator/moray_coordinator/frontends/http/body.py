@@ -41,6 +41,12 @@ class Object(BaseModel):
         return self.model_extra
 
 
+class Frozen(Object):
+    """For an object that is a field's default. pydantic would copy any other for every call."""
+
+    model_config = ConfigDict(frozen=True)
+
+
 class Body(Object):
     model: str = ""
     """One of the served names. It may be left out."""

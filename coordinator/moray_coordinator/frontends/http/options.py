@@ -66,7 +66,7 @@ class Generating(Body):
     ) -> Replies:
         """`options` outweigh the body's. `own_names` are the route's names for fields, for errors."""
         refuse_unsupported(self.others)
-        options = {name: self.others[name] for name in Sampling.model_fields if name in self.others} | options
+        options = {name: self.others[name] for name in self.others.keys() & Sampling.model_fields} | options
         given = {name: value for name, value in options.items() if value is not None}
         request = Request(prompts, given, constraint, self.request_id or call.headers.get("X-Request-Id"))
         try:

@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation
 
 from moray_coordinator.chat.conversation import AllowedTools, Chat, NamedTool
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.frontends.http.body import Body, Object
+from moray_coordinator.frontends.http.body import Body, Frozen
 from moray_coordinator.frontends.http.options import Generating
 from moray_coordinator.text.grammar import ANY_OBJECT, MAX_CONSTRAINT_BYTES, Constraint
 from moray_coordinator.text.json_values import parse_json
@@ -15,23 +15,23 @@ _Schema = dict[str, Any] | Annotated[str, Field(max_length=MAX_CONSTRAINT_BYTES)
 _KINDS: dict[str, Any] = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 
-class StreamOptions(Object):
+class StreamOptions(Frozen):
     include_usage: bool = False
     """Adds a last event with no choices."""
     continuous_usage_stats: bool = False
     """With include_usage, adds the usage so far to every event."""
 
 
-class JsonSchema(Object):
+class JsonSchema(Frozen):
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Object):
+class ResponseFormat(Frozen):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema = JsonSchema()
 
 
-class StructuredOutputs(Object):
+class StructuredOutputs(Frozen):
     json_schema: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None

@@ -142,11 +142,13 @@ class PrefixCache:
             sequence.snapshot_at, claim.next_chance = end, _AT_AN_INTERVAL
         return end
 
-    def take_snapshot(self, sequence: SequenceState) -> None:
+    def take_snapshot(self, sequence: SequenceState, is_last: bool) -> None:
         """Call when `planned` has reached `snapshot_at`, before the sequence's next row."""
         claim = self._claims[sequence]
         sequence.snapshot_at, claim.last_snapshot = -1, sequence.planned
-        self._keep(sequence, claim, claim.next_chance, copy=True)
+        # With no more rows, it leaves its own slot a step later: soon enough, unless another is waiting.
+        if not is_last or claim.node.is_fork:
+            self._keep(sequence, claim, claim.next_chance, copy=True)
 
     def preempt(self, sequence: SequenceState) -> None:
         """Its last pages are needed at once, so only the host can keep where it stands."""

@@ -6,7 +6,7 @@ from pydantic import Field, SkipValidation
 
 from moray_coordinator.chat.conversation import Message
 from moray_coordinator.errors import InvalidRequest
-from moray_coordinator.frontends.http.body import Object
+from moray_coordinator.frontends.http.body import Frozen, Object
 from moray_coordinator.frontends.openai.fields import ChatOptions, Constrained, JsonSchema, ResponseFormat
 from moray_coordinator.text.json_values import checked_json
 
@@ -22,7 +22,7 @@ _REPEATED = {"instructions", "max_output_tokens", "metadata", "previous_response
 _REPEATED |= {"temperature", "top_p"}
 
 
-class Reasoning(Object):
+class Reasoning(Frozen):
     effort: str | None = None
 
 
@@ -30,7 +30,7 @@ class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
-class Text(Object):
+class Text(Frozen):
     format: TextFormat = TextFormat()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
