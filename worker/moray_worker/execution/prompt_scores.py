@@ -17,7 +17,7 @@ class PromptScores:
         blocks = []
         for rows, tokens in zip(indices.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
             logprobs = log_softmax(model.vocabulary.logits(hidden.index_select(0, rows)), model.vocab_size)
-            blocks.append(logprobs_of(logprobs, tokens, top))
+            blocks.append(logprobs_of(logprobs, tokens, top, model.operations.options.batch_invariant))
         self._columns = [_download(torch.cat(column)) for column in zip(*blocks, strict=True)]
 
     def logprobs(self) -> list[Logprobs]:

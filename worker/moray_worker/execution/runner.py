@@ -90,7 +90,8 @@ class Runner:
                 staging.download_tokens(tokens)
                 if self._logprobs is not None:
                     drawn = tokens.index_select(0, words[spans.logprob_rows]).clamp_min(0)
-                    staging.download_logprobs(*logprobs_of(self._logprobs, drawn, plan.top_logprobs))
+                    top, invariant = plan.top_logprobs, self.limits.batch_invariant
+                    staging.download_logprobs(*logprobs_of(self._logprobs, drawn, top, invariant))
                     self._logprobs = None
             if not wide:
                 self.operations.put(last_tokens, slots, tokens)

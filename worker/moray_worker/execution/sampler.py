@@ -7,6 +7,8 @@ from moray_kernels import Operations, Sampling
 from moray_kernels.draws import Gather
 from moray_worker.scheduling.plan import SAMPLING_WORDS
 
+_RANKED_ROWS = 64  # At once, since their keys take twice their memory.
+
 
 class Sampler:
     def __init__(self, operations: Operations, slots: int) -> None:
@@ -42,7 +44,16 @@ def log_softmax(padded: Tensor, vocab_size: int) -> Tensor:
     return padded.log_softmax(-1)[:, :vocab_size]
 
 
-def logprobs_of(logprobs: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+def logprobs_of(logprobs: Tensor, tokens: Tensor, top: int, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
     """For each row: its token's logprob, its `top` likeliest tokens, and their logprobs."""
-    likeliest = logprobs.topk(top)
-    return logprobs.gather(1, tokens.long()[:, None]), likeliest.indices, likeliest.values
+    if invariant and top:
+        likeliest = torch.cat([_likeliest_then_lowest(rows, top) for rows in logprobs.split(_RANKED_ROWS)])
+    else:
+        likeliest = logprobs.topk(top).indices
+    return logprobs.gather(1, tokens.long()[:, None]), likeliest, logprobs.gather(1, likeliest)
+
+
+def _likeliest_then_lowest(logprobs: Tensor, top: int) -> Tensor:
+    """How topk breaks a tie depends on the number of rows and on `top`, so the token's id joins the key."""
+    ids = torch.arange(logprobs.shape[1], device=logprobs.device)
+    return torch.add(ids, logprobs.abs().view(torch.int32), alpha=2**32).topk(top, largest=False).indices
