@@ -18,7 +18,7 @@ _MOST_SPLITS = 32
 _GPCS = 8  # the most on a Hopper card; a cluster's blocks must share one
 _LONGEST_SPLIT = 512  # pages, as in decode.cu
 _SHORTEST_SPLIT = 8
-_INVARIANT_SPLIT, _MOST_INVARIANT_SPLITS = 12, 16
+_INVARIANT_SPLIT, _MOST_INVARIANT_SPLITS = 16, 16
 _COUNTERS = 1 << 16
 _INVARIANT_COUNTERS = 1 << 21  # With batch invariance, a large step cannot give up its splits.
 _STRIP_ELEMENTS, _STRIPS_AT_ONCE = 128, 16  # as in decode_warp.cuh
@@ -67,6 +67,7 @@ class AttentionKernels:
     def __init__(self, card: Card, options: KernelOptions) -> None:
         self._card, self._drafts, self._invariant = card, options.drafts, options.batch_invariant
         self._may_round = card.is_hopper and options.fp8_kv_cache and options.fp8_activations
+        self._largest_cluster = 1 if not card.is_hopper else 16 if card.multiprocessors >= 16 * _GPCS else 8
         self._last_keys = 0  # The address of the cache that the last decode wrote.
         # Blocks count on these, and every launch leaves them at zero.
         counters = _INVARIANT_COUNTERS if self._invariant else _COUNTERS
@@ -166,12 +167,20 @@ class AttentionKernels:
         )
         return next(enough, 1) if self._card.is_hopper else 1
 
+    def _invariant_splits(self, unsplit: int, pages: int) -> Splits:
+        """A cluster merges the same splits sooner than lone blocks do, but its idle blocks must stay."""
+        # Two more pages allow for a row's rounding in decode_share.cuh.
+        most = min(_MOST_INVARIANT_SPLITS, math.ceil((pages + 2) / _INVARIANT_SPLIT))
+        blocks = 1 << (most - 1).bit_length()
+        if blocks <= self._largest_cluster and unsplit * blocks <= 2 * self._card.multiprocessors:
+            return Splits(4, blocks, 1, 1, invariant_pages=_INVARIANT_SPLIT)
+        return Splits(4, 1, 1, most, invariant_pages=_INVARIANT_SPLIT)
+
     def _splits(self, shape: AttentionShape, rows: int, width: int, most_pages: int) -> Splits:
         pages = math.ceil((shape.window + width - 1) / PAGE_TOKENS) if shape.window else most_pages
-        if self._invariant:  # Two more pages allow for a row's rounding in decode.cu.
-            most = min(_MOST_INVARIANT_SPLITS, math.ceil((pages + 2) / _INVARIANT_SPLIT))
-            return Splits(4, 1, 1, most, invariant_pages=_INVARIANT_SPLIT)
         runs = math.ceil(_strips(shape, width) / shape.kv_heads / _STRIPS_AT_ONCE)
+        if self._invariant:
+            return self._invariant_splits(rows * shape.kv_heads * runs, pages)
         groups = self._groups(rows * shape.kv_heads, runs)
         unsplit = rows * shape.kv_heads * math.ceil(runs / groups)
         resident = (_RESIDENT_BLOCKS - (groups > 1)) * self._card.multiprocessors
@@ -179,10 +188,9 @@ class AttentionKernels:
         if resident < unsplit < 1.5 * resident:
             wanted = 2  # or the second wave would be mostly empty
         wanted = min(wanted, _MOST_SPLITS, math.ceil(pages / _SHORTEST_SPLIT))
-        largest_cluster = 16 if self._card.multiprocessors >= 16 * _GPCS else 8
-        blocks = min(largest_cluster, 1 << wanted.bit_length() - 1) if self._card.is_hopper else 1
+        blocks = min(self._largest_cluster, 1 << wanted.bit_length() - 1)
         # Large clusters cannot fill every corner of the card, which matters more the longer the rows are.
-        if groups > 1 or (pages > _LONGEST_SPLIT and wanted < largest_cluster):
+        if groups > 1 or (pages > _LONGEST_SPLIT and wanted < self._largest_cluster):
             blocks = min(blocks, 2)
         elif blocks > 2 and 6 * unsplit * blocks > 5 * resident:
             blocks = wanted = blocks // 2
