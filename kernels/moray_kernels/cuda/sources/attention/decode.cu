@@ -63,7 +63,7 @@ struct Block : Share<Plan> {
 #pragma unroll
     for (int n = 0; n <= kRingPages; ++n) pages[n] = look_up(n);
     inputs.find_angles();
-    if (Own::cluster_blocks > 1 && warp == 0 && elect_one()) memory.doorbell.expect(merger().inbox_bytes());
+    if (Own::cluster_blocks > 1 && warp == 0) memory.doorbell.expect(merger().inbox_bytes());
     __syncthreads();  // for the angles: after the requests, it would hold the queries back behind every warp's pages
 
     // Every attention kernel waits for its inputs before it admits the next, so only the last one can be unfinished.

@@ -29,10 +29,12 @@ MORAY_INLINE T read_from_block(int rank, const T* place) {
 struct Doorbell {
   uint64_t barrier;
 
-  // By a thread that elect_one() chose: under a plainer condition, racecheck takes the whole warp to set it up.
+  // By a whole warp: setting up a barrier compiles to an instruction of all its lanes.
   MORAY_INLINE void expect(int bytes) {
     const Barrier own{shared_address(this)};
-    own.expect_arrivals(1), own.arrive_expecting(bytes);
+    if (elect_one()) own.expect_arrivals(1);
+    __syncwarp();
+    if (elect_one()) own.arrive_expecting(bytes);
   }
 
   MORAY_INLINE void wait() const {

@@ -55,7 +55,7 @@ struct NormedRows {
   // No block may send before every bell is set up.
   MORAY_INLINE void set_up_bell() const {
     if (!is_shared()) return;
-    if (threadIdx.x < 32 && elect_one()) bell.expect(width * warps() * sizeof(float));
+    if (threadIdx.x < 32) bell.expect(width * warps() * sizeof(float));
     arrive_in_cluster();
   }
   MORAY_INLINE void wait_for_bells() const {

@@ -118,12 +118,12 @@ MORAY_INLINE void multiply(const Arguments& a) {
   const Tile tile{a.chunks[blockIdx.x], a.panels[blockIdx.y], a.tokens[blockIdx.z]};
   const Multiplier<Format, Tokens> multiplier{tile, a, index, lane};
   const Ring<> ring = Ring<>::first(memory, barriers, a.ring);
+  if (index < warps && gridDim.x > 1) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
   if (index < warps && elect_one()) {
 #pragma unroll 1
     for (int stage = index; stage < a.ring.stages; stage += warps) {
       ring.ahead(stage, a.ring).expect_arrivals(1, 32 * warps);
     }
-    if (gridDim.x > 1) doorbells[index].expect((gridDim.x - 1) * strip_bytes(Tokens));
     fence_for_async_units();
   }
   __syncthreads();

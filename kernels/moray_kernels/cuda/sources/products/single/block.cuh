@@ -86,7 +86,7 @@ struct Meeting {
     own = kept_in_register(of_strip + (blockIdx.z * plan.shares.divisor + warp.share) * kSumsBytes);
     first = kept_in_register(of_strip + warp.lane % 4 * kSumsBytes);
     if (gridDim.z == 1) return;
-    if (warp.index == 0 && elect_one()) doorbell.expect((gridDim.z - 1) * plan.sums_bytes());
+    if (warp.index == 0) doorbell.expect((gridDim.z - 1) * plan.sums_bytes());
     __syncwarp();
     arrive_in_cluster();
     wait_for_cluster();
