@@ -34,12 +34,12 @@ def test_every_way_of_sharing_a_tile(operations, weight_format, rows, depth):
         assert out._base.isnan().sum() == out._base.numel() - out.numel(), "wrote outside its columns"
 
 
-@pytest.mark.parametrize("size", [8, 32, 128])
-def test_launches_that_overlap_keep_their_bits_beside_a_token_of_nan(operations, size):
+@pytest.mark.parametrize("way", [Spread(8), Spread(32, early_stages=3), Spread(128)])
+def test_launches_that_overlap_keep_their_bits_beside_a_token_of_nan(operations, way):
     matrices = [operations.prepare(random_weights(WeightFormat.NVFP4, rows, 2048)) for rows in (5120, 34816)]
-    inputs = normal(10, size, 2048)
+    inputs = normal(10, way.tokens, 2048)
     inputs[:, 3].view(torch.int16).fill_(-1)  # every bit set, as in an empty word
-    with forced(operations, Spread(size)):
+    with forced(operations, way):
         apart = [(operations.linear(x, m), torch.cuda.synchronize())[0] for x in inputs for m in matrices]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             together = [operations.linear(x, m) for x in inputs for m in matrices]

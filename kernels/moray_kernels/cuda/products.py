@@ -98,7 +98,7 @@ class Products:
         arguments = (*own, *(routes or (None, None, None)))
         if isinstance(method, Spread):
             room = card.multiprocessors, card.shared_bytes() - _SPREAD_SPARE_BYTES
-            card.run(f"spread_{layout}", *own, self._mailbox, method.tokens, *room)
+            card.run(f"spread_{layout}", *own, self._mailbox, method.tokens, method.early_stages, *room)
         elif isinstance(method, Tiled):
             card.run(f"tiled_{layout}", *arguments, *method.arguments(card))
         elif isinstance(method, Dense):

@@ -80,6 +80,8 @@ class Spread:
     """See dense/spread.cuh."""
 
     tokens: int
+    early_stages: int = 16
+    """Fetched while the kernel before runs. More keep memory busy, but a norm must queue behind them."""
 
     def fits(self, card: Card, matrix: PackedMatrix) -> bool:
         return card.is_hopper and matrix.experts == 1 and card.multiprocessors > 8
@@ -113,7 +115,8 @@ def candidates(card: Card, matrix: PackedMatrix, outputs: int, *, routed: bool =
     """For `outputs` tokens or assignments. The first is the best guess, for when nothing can be timed."""
     if matrix.plain is not None and (matrix.rows % 2 or outputs > 128):
         return [Cublas()]
-    spread = [Spread(size) for size in SPREAD_TOKENS if size >= outputs and not routed][:1]
+    size = next((size for size in SPREAD_TOKENS if size >= outputs and not routed), None)
+    spread = [Spread(size), Spread(size, early_stages=3)] if size else []
     return [*_whole_tiles(card, matrix, outputs, routed), *(way for way in spread if way.fits(card, matrix))]
 
 

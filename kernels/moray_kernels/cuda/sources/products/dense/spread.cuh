@@ -144,7 +144,8 @@ __global__ void __maxnreg__(Tokens <= 32 ? 80 : kRegistersBeforeLoan) kernel(con
 
 // `mailbox` is int32, and all -1 between launches.
 template <typename Format>
-void run(MORAY_OPERAND_PARAMETERS, Tensor mailbox, int tokens, int multiprocessors, int shared_bytes) {
+void run(MORAY_OPERAND_PARAMETERS, Tensor mailbox, int tokens, int early_stages, int multiprocessors,
+         int shared_bytes) {
   const Product p = describe_product<Format>(MORAY_OPERAND_ARGUMENTS, {}, {}, {});
   MORAY_REQUIRE(p.outputs <= tokens) << "a spread tile takes all the tokens at once";
   MORAY_REQUIRE(multiprocessors > kMostFinishers) << "a spread tile needs more multiprocessors";
@@ -157,12 +158,13 @@ void run(MORAY_OPERAND_PARAMETERS, Tensor mailbox, int tokens, int multiprocesso
   const int stages = std::min(kMaxStages, (shared_bytes - kSwizzleAlignment) / stage_bytes);
   MORAY_REQUIRE(stages >= 3) << "three stages of this tile do not fit in shared memory";
   int* words = flat<int>(mailbox, "mailbox", int64_t{blocks} * 2 * kWarps * kStripRows * tokens, sizeof(Letter));
-  const Arguments arguments{Operands::of<Format>(p, {stages, stage_bytes}, p.outputs),
-                            reinterpret_cast<Letter*>(words),
-                            tile_stages,
-                            block_stages,
-                            all_stages,
-                            all_panels};
+  Arguments arguments{Operands::of<Format>(p, {stages, stage_bytes}, p.outputs),
+                      reinterpret_cast<Letter*>(words),
+                      tile_stages,
+                      block_stages,
+                      all_stages,
+                      all_panels};
+  arguments.late_stages = std::max(0, stages - early_stages);
   with_constant<8, 16, 32, 64, 128>(tokens, "token tiles of", [&](auto constant) {
     launch(kernel<Format, decltype(constant)::value>, blocks, threads_for(tokens), stages * stage_bytes, arguments);
   });

@@ -4,7 +4,7 @@
 //                                 ├──▶ [stage][stage][stage] ──▶ up to 4 warpgroups, a panel each
 //   a warp that fetches tokens ───┘
 //
-// Only the tokens' fetcher waits for the kernel before, so the ring is full of weights when that ends.
+// Only the tokens' fetcher waits for the kernel before, so the ring can be full of weights when that ends.
 #pragma once
 
 #include "../../common/ring.cuh"
@@ -22,7 +22,8 @@ struct Operands {
   CUtensorMap x, plain_weights;
   Product product;
   RingShape ring;
-  int box_tokens;  // Rows past the box keep old bytes, which reach only sums that are never stored.
+  int box_tokens;       // Rows past the box keep old bytes, which reach only sums that are never stored.
+  int late_stages = 0;  // of the ring, whose weights are not fetched until the kernel before has ended
 
   template <typename Format>
   static Operands of(const Product& p, RingShape ring, int box_tokens) {
@@ -55,6 +56,7 @@ MORAY_INLINE void fetch_weights(const Operands& a, Ring<>& ring, Span panels, Sp
 #pragma unroll 1
   for (int left = chunks.count; left > 0; left -= S::kChunks, source += S::kPanelBytes, ring.advance(a.ring)) {
     const int together = left == 1 ? 1 : S::kChunks;
+    if (ring.remaining == a.late_stages) wait_for_inputs();
     ring.wait_until_drained();
     ring.filled().arrive_expecting(together * chunk_bytes);
 #pragma unroll
