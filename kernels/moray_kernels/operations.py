@@ -74,6 +74,12 @@ class Operations(ABC):
         """Token counts, up to `most`, that between them meet every choice that is made by timing."""
         return []
 
+    def tune_within(self, step: Callable[[], object]) -> None:  # noqa: B027
+        """Times the choices that `step` meets again, among their real neighbours.
+
+        It is called any number of times, in CUDA graphs too, and so must have no collective.
+        """
+
     def stop_tuning(self) -> None:  # noqa: B027
         """From now on nothing is timed. A size that was never met gets the best guess."""
 

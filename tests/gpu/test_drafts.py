@@ -193,14 +193,15 @@ def test_drafts_change_no_logits_and_a_heads_are_right(tmp_path, name, method, r
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
-def test_steps_of_any_width_meet_no_size_that_the_start_did_not(tmp_path, eager):
+def test_steps_of_any_width_meet_no_size_that_the_start_did_not(tmp_path, monkeypatch, eager):
+    monkeypatch.setattr("moray_worker.startup.start._LEAST_BYTES_WORTH_TUNING", 0)
     folder, config = write_case(tmp_path, "nemotron-h-bf16", "mtp")
     limits = {"max_num_seqs": 40, "max_model_len": 128, "max_num_batched_tokens": 112, "enforce_eager": eager}
     engine = start_engine(EngineSettings(model=str(folder), speculative_config=config, **limits))
     rng = random.Random(0)
     engine.scheduler.speculator._width = lambda rows, drafting, widest: rng.randint(1, max(1, widest))
     requests = [Request(i, random_prompt(1 + i), 9 + 2 * i, Sampling(temperature=i % 2)) for i in range(40)]
-    with patch.object(Contest, "winner", side_effect=AssertionError("a size was new")):
+    with patch.object(Contest, "ranking", side_effect=AssertionError("a size was new")):
         assert [len(reply.tokens) for reply in generate(engine, requests)] == list(range(9, 89, 2))
     assert engine.scheduler.speculator.drafted_tokens > 500
 

@@ -100,5 +100,5 @@ def test_requests_meet_no_size_that_the_start_did_not(tmp_path, slots):
         Request(i, random_prompt(1 + i % 70), 1 + i, Sampling(prompt_logprobs=0 if i % 3 else None))
         for i in range(110)
     ]
-    with patch.object(Contest, "winner", side_effect=AssertionError("a size was new")):
+    with patch.object(Contest, "ranking", side_effect=AssertionError("a size was new")):
         assert [len(reply.tokens) for reply in generate(engine, requests)] == list(range(1, 111))

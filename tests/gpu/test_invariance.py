@@ -47,7 +47,7 @@ def started(model, **settings):
 def tuned_at_random(seed):
     """A restart with an empty tuning cache may find any way to be the fastest."""
     rng = random.Random(seed)
-    with patch.object(Contest, "winner", lambda self, key, tokens, ways, prepare: rng.choice(ways)):
+    with patch.object(Contest, "ranking", lambda self, key, tokens, ways, prepare: [rng.choice(ways)]):
         yield
 
 

@@ -48,6 +48,12 @@ def test_tiny_checkpoints_match_the_cpu_path(tmp_path, name, options):
     assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU, **options)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-h", "qwen-moe"])
+def test_what_tuning_leaves_in_the_slots_reaches_no_request(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("moray_worker.startup.start._LEAST_BYTES_WORTH_TUNING", 0)
+    assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU)
+
+
 @pytest.mark.parametrize("method", [None, "mxfp4", "nvfp4"])
 def test_smollm2_matches_the_cpu_path(tmp_path, method):
     from tokenizers import Tokenizer

@@ -2,7 +2,6 @@
 
 import math
 import random
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -64,12 +63,13 @@ def test_a_halved_matrix_has_only_plans_of_two_chains():
 def test_batch_invariant_experts_are_never_halved(experts):
     """A step of many tokens gives each one chain, and the down kernel refuses more."""
     card = SimpleNamespace(**vars(CARD), is_hopper=True, device="cpu")
-    products = SimpleNamespace(invariant=True, contest=SimpleNamespace(winner=lambda *_: None))
-    general = SimpleNamespace(drawing_apart=nullcontext)
+    products = SimpleNamespace(
+        invariant=True, contest=SimpleNamespace(choose=lambda key, tokens, ways, _: ways()[0])
+    )
     stack = packing.PackedMatrix(512, 512, 0, packing._BF16, torch.empty(experts, 0), None, None)
     routing = SimpleNamespace(top_k=1, shared=0)
     layer = SimpleNamespace(up=stack, down=stack, router=stack, routed=experts, routing=routing)
-    kernels = SingleExperts(card, products, SingleProducts(card, products), general)
+    kernels = SingleExperts(card, products, SingleProducts(card, products), None)
     up, down = kernels._choose(torch.empty(1, 512), layer)
     assert (up.splits, down.splits) == (1, 1)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from moray_kernels.cuda.contest import Contest
 from moray_kernels.cuda.tuning import Tuner, bucket, coarse_bucket
 from moray_worker.contract.logs import configure_logging
 
@@ -74,6 +75,39 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.write_text("a file where the folder belongs")
     tuner = Scripted()
     assert (tuner.ask(), tuner.ask(), tuner.measurements) == (TIMES, TIMES, 1)
+
+
+class TwoProducts:
+    """Alone, `slim` is the slower way of each. In a step, the second gains more by following a slim first."""
+
+    def __init__(self):
+        self.tuner = Scripted()
+        self.tuner._measure = lambda calls: {name: self.time(call) for name, call in calls.items()}
+        self.contest = Contest(SimpleNamespace(device="cpu", run=lambda *_: None), self.tuner)
+
+    def time(self, call):
+        self.clock = 0
+        self.tuner.measurements += 1
+        call()
+        return self.clock
+
+    def launch(self, way):
+        self.clock += {"full": 10, "slim": 11}[way]
+
+    def step(self):
+        ways = [self.contest.choose(key, 8, lambda: ["slim", "full"], lambda: [self.launch]) for key in "ab"]
+        self.clock = 20 + ways.count("slim") - 3 * (ways[0] == "slim")
+        return ways
+
+
+def test_a_step_overrules_the_ways_that_were_fastest_alone_and_the_next_start_remembers(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
+    for measurements in (8, 0):
+        model = TwoProducts()
+        assert model.step() == ["full", "full"]
+        for _ in range(2):
+            model.contest.tune_within(model.step)
+        assert (model.step(), model.tuner.measurements) == (["slim", "full"], measurements)
 
 
 def test_a_bucket_holds_its_sizes_with_little_to_spare():

@@ -34,7 +34,6 @@ class Companions:
     def __init__(self, card: Card, products: Products) -> None:
         self._card = card
         self._products = products
-        self._ways: dict[tuple[object, ...], Way] = {}
 
     def takes(self, tokens: int) -> bool:
         return self._card.is_hopper and 0 < tokens <= _MOST_TOKENS and not self._products.forced
@@ -63,9 +62,9 @@ class Companions:
 
     def _choose(self, first: Method, pair: Sequence[PackedMatrix], tokens: int) -> Way:
         (matrix, companion), size, contest = pair, bucket(tokens), self._products.contest
-        key = (*matrix.kind, companion.rows, size, first, self._products.invariant)
-        if known := self._ways.get(key):
-            return known
+
+        def list_ways() -> list[Way]:
+            return [Afterwards(), *self.tiles(companion, size)]
 
         def prepare() -> list[Callable[[Way], object]]:
             x = contest.random(size, matrix.depth)
@@ -76,7 +75,5 @@ class Companions:
                 for each in contest.layers_like(matrix, CHAINED)
             ]
 
-        ways: list[Way] = [Afterwards(), *self.tiles(companion, size)]
-        if winner := contest.winner(f"companion {key}", size, ways, prepare):
-            self._ways[key] = winner
-        return winner or ways[0]
+        key = ("companion", *matrix.kind, companion.rows, size, self._products.invariant)
+        return contest.choose(key, size, list_ways, prepare)

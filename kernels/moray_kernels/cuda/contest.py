@@ -1,15 +1,18 @@
 """Finds the fastest way to run a product, by timing each way as it would run in a model.
 
 A short product's speed depends on how it overlaps its neighbours. So a trial goes through several layers'
-matrices, one after another, with a norm between.
+matrices, one after another, with a norm between. Its real neighbours are other kernels, though, so the
+fastest few of a small step can be timed again within that step.
 """
 
 import functools
 import logging
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +26,19 @@ Way = TypeVar("Way")
 CHAINED = 8
 """Layers in a trial of short products."""
 
+_FINALISTS = 12
+
 _log = logging.getLogger(__name__)
+
+
+Prepare = Callable[[], Sequence[Callable[[Way], object]]]
+"""Makes a launcher for each layer."""
+
+
+@dataclass
+class _Choice(Generic[Way]):
+    way: Way
+    finalists: Sequence[Way]
 
 
 class Contest:
@@ -31,6 +46,8 @@ class Contest:
         self._card = card
         self._tuner = tuner
         self._matrices: defaultdict[object, list[weakref.ref[PackedMatrix]]] = defaultdict(list)
+        self._choices: dict[object, _Choice[Any]] = {}
+        self._met: dict[object, _Choice[Any]] = {}
 
     def register(self, matrix: PackedMatrix) -> None:
         self._matrices[matrix.kind].append(weakref.ref(matrix))
@@ -45,19 +62,50 @@ class Contest:
             (rows, width), dtype=torch.bfloat16, device=device, generator=torch.Generator(device)
         )
 
-    def winner(
-        self, key: str, tokens: int, ways: Sequence[Way], prepare: Callable[[], list[Callable[[Way], object]]]
-    ) -> Way | None:
-        """None if it would have to be timed inside a capture. `prepare` makes a launcher for each layer."""
+    def choose(
+        self, key: object, tokens: int, list_ways: Callable[[], Sequence[Way]], prepare: Prepare[Way]
+    ) -> Way:
+        """A key's ways are listed and timed only once."""
+        choice: _Choice[Way] | None = self._choices.get(key)
+        if not choice:
+            ways = list_ways()
+            if not (ranked := self.ranking(str(key), tokens, ways, prepare)):
+                return ways[0]
+            choice = self._choices[key] = _Choice(ranked[0], ranked[:_FINALISTS])
+        self._met[key] = choice
+        return choice.way
+
+    def tune_within(self, step: Callable[[], object]) -> None:
+        """For each choice that `step` meets in turn, keeps the finalist that makes all of it fastest."""
+        step()  # A choice that is made now meets others, which the step may not.
+        self._met = {}
+        step()
+        choices, neighbours = dict(self._met), zlib.crc32(str(list(self._met)).encode())
+        for key, choice in choices.items():
+            if len(choice.finalists) > 1:
+                self._decide(f"{key} among {neighbours}", choice, step)
+
+    def _decide(self, key: str, choice: _Choice[Way], step: Callable[[], object]) -> None:
+        def trial(way: Way) -> None:
+            choice.way = way
+            step()
+
+        named = {repr(way): way for way in choice.finalists}
+        times = self._tuner.times(key, named, lambda: {n: functools.partial(trial, named[n]) for n in named})
+        choice.way = named[min(times, key=times.__getitem__)]
+        choice.finalists = ()
+
+    def ranking(self, key: str, tokens: int, ways: Sequence[Way], prepare: Prepare[Way]) -> Sequence[Way]:
+        """Fastest first, or the guess alone. Empty if they would have to be timed inside a capture."""
         if len(ways) == 1 or tokens > LONGEST_TIMED:
-            return ways[0]
+            return ways[:1]
         named = {repr(way): way for way in ways}
         if not self._tuner.knows(key, named):
             if self._tuner.stopped:
                 _log.warning("%s was not tuned at start, so it runs on a guess", key)
-                return ways[0]
+                return ways[:1]
             if torch.cuda.is_current_stream_capturing():
-                return None
+                return ()
 
         def trials() -> dict[str, Callable[[], None]]:
             token, weight = self.random(1, 2048), torch.ones(2048, device=self._card.device)
@@ -71,4 +119,4 @@ class Contest:
             return {name: functools.partial(chain, way) for name, way in named.items()}
 
         times = self._tuner.times(key, named, trials)
-        return named[min(times, key=times.__getitem__)]
+        return [named[name] for name in sorted(times, key=times.__getitem__)]

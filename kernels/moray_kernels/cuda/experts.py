@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from moray_kernels.batch import Batch
 from moray_kernels.cuda.card import Card
 from moray_kernels.cuda.contest import CHAINED
-from moray_kernels.cuda.packing import PANEL_ROWS, packed, packed_router
+from moray_kernels.cuda.packing import PANEL_ROWS, PackedMatrix, packed, packed_router
 from moray_kernels.cuda.products import Products, operands, output_width
 from moray_kernels.cuda.tiles import Method, Tiled, candidates, fixed_order_candidates
 from moray_kernels.cuda.tuning import coarse_bucket
@@ -65,10 +66,9 @@ class ExpertKernels:
     def __init__(self, card: Card, products: Products) -> None:
         self._card = card
         self._products = products
-        self._pairs: dict[tuple[object, ...], _Pair] = {}
         # Zero between layers: routing fills it, and combining clears it.
         self._counts = torch.zeros(_MOST_EXPERTS, dtype=torch.int32, device=card.device)
-        self.random_draw = self._counts.new_zeros(1)
+        self.random_draw, self._trial_draw = self._counts.new_zeros(1), self._counts.new_zeros(1)
         self._scoring_blocks = self._counts.new_zeros(_LONGEST_SCORED // 8)
         self._progress = self._counts.new_zeros(1 + _MOST_EXPERTS)
 
@@ -137,7 +137,7 @@ class ExpertKernels:
     @contextmanager
     def drawing_apart(self) -> Iterator[None]:
         """For timing whole layers, which must leave the random choices of real ones alike on all ranks."""
-        real, self.random_draw = self.random_draw, torch.zeros_like(self.random_draw)
+        real, self.random_draw = self.random_draw, self._trial_draw
         try:
             yield
         finally:
@@ -194,8 +194,6 @@ class ExpertKernels:
         size, contest = coarse_bucket(tokens), self._products.contest
         assignments = size * (layer.routing.top_k + layer.routing.shared)
         key = (*up.kind, *down.kind, size, assignments)
-        if known := self._pairs.get(key):
-            return known
 
         def prepare() -> list[Callable[[_Pair], object]]:
             x, uniform = contest.random(size, up.depth), replace(layer.routing, uniform=True)
@@ -208,11 +206,13 @@ class ExpertKernels:
                 for u, d in zip(contest.layers_like(up, most), contest.layers_like(down, most), strict=False)
             ]
 
-        ways = fixed_order_candidates if self._products.invariant else candidates
-        ups, downs = (ways(self._card, each, assignments, routed=True) for each in (up, down))
-        winner = contest.winner(f"up {key}", size, [(each, downs[0]) for each in ups], prepare)
-        if winner and not (isinstance(winner[0], Tiled) and up.layout == down.layout):  # one launch runs both
-            winner = contest.winner(f"down {key}", size, [(winner[0], each) for each in downs], prepare)
-        if winner:
-            self._pairs[key] = winner
-        return winner or (ups[0], downs[0])
+        def ways(matrix: PackedMatrix) -> list[Method]:
+            lister = fixed_order_candidates if self._products.invariant else candidates
+            return lister(self._card, matrix, assignments, routed=True)
+
+        first, _ = contest.choose(("up", *key), size, lambda: [*product(ways(up), ways(down)[:1])], prepare)
+        if isinstance(first, Tiled) and up.layout == down.layout:  # One launch runs both.
+            return first, first
+        return first, contest.choose(("down", *key), size, lambda: [*product([first], ways(down))], prepare)[
+            1
+        ]

@@ -120,6 +120,14 @@ class CudaOperations(Operations):
         # The bucket in which FP8 activations begin has a choice for each side of that edge.
         return sorted({*tuned_sizes(most), min(most, FEWEST_FP8_TOKENS - 1)})
 
+    def tune_within(self, step: Callable[[], object]) -> None:
+        def with_the_same_experts() -> None:
+            with self.expert_kernels.drawing_apart():
+                self.expert_kernels.random_draw.zero_()
+                step()
+
+        self.products.contest.tune_within(with_the_same_experts)
+
     def stop_tuning(self) -> None:
         self._tuner.stopped = True
 

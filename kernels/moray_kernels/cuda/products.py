@@ -54,7 +54,6 @@ class Products:
         self._card = card
         self.invariant = invariant
         self.contest = Contest(card, tuner)
-        self._methods: dict[tuple[object, ...], Method] = {}
         self.forced: Method | None = None
         """For tests and benchmarks: used for every product but a router's."""
         # Two of the largest tiles for each block, as dense/mailbox.cuh leaves them.
@@ -154,10 +153,12 @@ class Products:
         self, matrix: PackedMatrix, activation: Activation | None, tokens: int, dtype: torch.dtype
     ) -> Method:
         size, contest = bucket(tokens), self.contest
-        list_ways = self._lister_for(matrix, activation, tokens, dtype)
-        key = (*matrix.kind, size, list_ways.__name__, str(dtype))
-        if known := self.forced or self._methods.get(key):
-            return known
+        lister = self._lister_for(matrix, activation, tokens, dtype)
+
+        def list_ways() -> list[Method]:
+            return [
+                way for way in lister(self._card, matrix, size) if way != Large() or dtype == torch.bfloat16
+            ]
 
         def prepare() -> list[Callable[[Method], object]]:
             x = contest.random(size, matrix.depth)
@@ -167,12 +168,8 @@ class Products:
                 for each in contest.layers_like(matrix, CHAINED if size <= 256 else 2)
             ]
 
-        methods = list_ways(self._card, matrix, size)
-        if dtype != torch.bfloat16:
-            methods = [method for method in methods if method != Large()]
-        if winner := contest.winner(f"product {key}", size, methods, prepare):
-            self._methods[key] = winner
-        return winner or methods[0]
+        key = ("product", *matrix.kind, size, lister.__name__, dtype)
+        return self.forced or contest.choose(key, size, list_ways, prepare)
 
     def _lister_for(
         self, matrix: PackedMatrix, activation: Activation | None, tokens: int, dtype: torch.dtype

@@ -48,7 +48,6 @@ class SingleProducts:
     def __init__(self, card: Card, products: Products) -> None:
         self._card = card
         self._products = products
-        self._ways: dict[tuple[object, ...], Way] = {}
 
     def takes(self, x: Tensor | Normed) -> bool:
         return self._card.is_hopper and rows_of(x).shape[:-1] == (1,) and not self._products.forced
@@ -131,9 +130,9 @@ class SingleProducts:
     ) -> Way:
         (matrix, *companions), contest = matrices, self._products.contest
         normed, more_rows = isinstance(x, Normed) and x.result is None, sum(each.rows for each in companions)
-        key = (*matrix.kind, more_rows, normed, self._products.invariant, str(outs[0].dtype))
-        if known := self._ways.get(key):
-            return known
+
+        def list_ways() -> list[Way]:
+            return [*self.planner(matrix).dense(normed, more_rows), General()]
 
         def prepare() -> list[Callable[[Way], object]]:
             made_up, spare = trial_inputs(contest.random(2, matrix.depth), normed), [o.clone() for o in outs]
@@ -144,7 +143,5 @@ class SingleProducts:
             launch(matrix, General())  # That way has a contest of its own.
             return [functools.partial(launch, each) for each in contest.layers_like(matrix, CHAINED)]
 
-        ways: list[Way] = [*self.planner(matrix).dense(normed, more_rows), General()]
-        if winner := contest.winner(f"single {key}", 1, ways, prepare):
-            self._ways[key] = winner
-        return winner or ways[0]
+        key = ("single", *matrix.kind, more_rows, normed, self._products.invariant, outs[0].dtype)
+        return contest.choose(key, 1, list_ways, prepare)

@@ -31,7 +31,7 @@ class SingleExperts:
         self._products = products
         self._single = single
         self._general = general
-        self._ways: dict[tuple[object, ...], Way] = {}
+        self._plans: dict[tuple[object, ...], tuple[list[Plan], list[Plan]]] = {}
         self._choices = torch.zeros(_CHOICES_WORDS, dtype=torch.int32, device=card.device)
 
     def run(
@@ -82,12 +82,12 @@ class SingleExperts:
         # The general way has other logits, and ranks must agree on those. Only a lone rank leaves its norm.
         is_free, normed = isinstance(x, Normed) or invariant, isinstance(x, Normed) and x.result is None
         key = (*up.kind, *down.kind, layer.router.depth, choices, is_free, normed, invariant)
-        if known := self._ways.get(key):
-            return known
-        ups = self._single.planner(up, routed=True).up(choices, layer.routed)
-        downs = self._single.planner(down, routed=True).down(choices)
+        if key not in self._plans:
+            planners = [self._single.planner(each, routed=True) for each in (up, down)]
+            self._plans[key] = planners[0].up(choices, layer.routed), planners[1].down(choices)
+        ups, downs = self._plans[key]
         if not (ups and downs) or (choices > _MOST_UNTIMED_CHOICES and not is_free):
-            return self._ways.setdefault(key, General())
+            return General()
 
         def prepare() -> list[Callable[[Way], object]]:
             made_up = trial_inputs(contest.random(2, layer.router.depth), normed)
@@ -95,19 +95,20 @@ class SingleExperts:
             uniform = replace(layer, routing=replace(layer.routing, uniform=True))
 
             def launch(each: Experts, way: Way) -> None:
-                self.run_in(way, made_up(), each, None, inputs)
+                with self._general.drawing_apart():
+                    self.run_in(way, made_up(), each, None, inputs)
 
             if is_free:
                 launch(uniform, General())  # That way has contests of its own.
             stacks = zip(contest.layers_like(up, CHAINED), contest.layers_like(down, CHAINED), strict=False)
             return [functools.partial(launch, replace(uniform, up=u, down=d)) for u, d in stacks]
 
-        with self._general.drawing_apart():
-            ways: list[Way] = [(each, downs[0]) for each in ups]
-            winner = contest.winner(f"single up {key}", 1, ways, prepare)
-            if isinstance(winner, tuple):
-                ways = [*((winner[0], each) for each in downs), *([General()] if is_free else [])]
-                winner = contest.winner(f"single down {key}", 1, ways, prepare)
-        if winner:
-            self._ways[key] = winner
-        return winner or (ups[0], downs[0])
+        def with_each_up() -> list[tuple[Plan, Plan]]:
+            return [(each, downs[0]) for each in ups]
+
+        def with_each_down() -> list[Way]:
+            return [*((first, each) for each in downs), *([General()] if is_free else [])]
+
+        first, _ = contest.choose(("single up", *key), 1, with_each_up, prepare)
+        way = contest.choose(("single down", *key), 1, with_each_down, prepare)
+        return way if isinstance(way, General) else (first, way[1])

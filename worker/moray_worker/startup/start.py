@@ -33,9 +33,12 @@ from moray_worker.startup.sizing import (
     plan_memory,
     size_pools,
 )
+from moray_worker.startup.step_tuning import tune_small_steps
 from moray_worker.startup.warm_up import Progress, largest_plans, warm_up
 
 log = structlog.get_logger()
+
+_LEAST_BYTES_WORTH_TUNING = 2**30
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
@@ -157,6 +160,8 @@ def _start(
         # Before capture, so that no workspace grows, and moves, once a graph has its address.
         warm_up(runner, progress)
     if limits.capacities:
+        if group.size == 1 and model.weight_bytes >= _LEAST_BYTES_WORTH_TUNING:
+            tune_small_steps(runner, progress)
         capture_graphs(runner, progress)
         for plan in largest_plans(limits):
             runner.run_alone(plan)  # Takes back the working memory, so the first request need not.
