@@ -22,6 +22,7 @@ from moray_worker.contract.sampling import Sampling
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 * 2**20), ("grpc.enable_http_proxy", 0)]
 _CONNECT_SECONDS = 60
 _WATCH_SECONDS = 0.25
+_PASSES_TO_A_READER = 2  # Of the event loop.
 _BYTES_PER_MESSAGE = 2**19  # Streams wait while one is written.
 _BYTES_FOR_A_SUBMISSION = 2**10  # Its fixed cost, as if it were this much longer.
 _REPLICAS_OPTIONS = {name: vars(Sampling())[name] for name in pb.Sampling.DESCRIPTOR.fields_by_name}
@@ -125,6 +126,9 @@ class ReplicaLink:
         try:
             while (update := await call.read()) is not grpc.aio.EOF:
                 self._apply(update)
+                # First tokens go out before the next read is set up, which takes as long as sending them.
+                for _ in range(_PASSES_TO_A_READER if update.queued_seconds else 0):
+                    await asyncio.sleep(0)
         except grpc.aio.AioRpcError as error:
             return error.details() or error.code().name
         return "the replica closed its stream"

@@ -32,6 +32,7 @@ class Staging:
         self._top_logprobs = host(limits.step_draws * MAX_TOP_LOGPROBS, torch.float32)
         self.prompt_scores: PromptScores | None = None
         self._launched_at = 0.0
+        self._is_in_flight = False
         self._done = torch.cuda.Event() if on_gpu else None
         self._drafted = torch.cuda.Event() if on_gpu else None
 
@@ -62,6 +63,7 @@ class Staging:
     def mark_launched(self) -> None:
         if self._done is not None:
             self._done.record()
+            self._is_in_flight = True
         else:
             self._launched_at = time.perf_counter()
 
@@ -70,8 +72,9 @@ class Staging:
         return self._launched_at if self._done is None else time.perf_counter()
 
     def wait(self) -> None:
-        if self._done is not None:
+        if self._done is not None and self._is_in_flight:
             self._done.synchronize()
+            self._is_in_flight = False
 
     def samples(self, plan: Plan) -> Samples:
         self.wait()
