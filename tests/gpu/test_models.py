@@ -54,6 +54,16 @@ def test_what_tuning_leaves_in_the_slots_reaches_no_request(tmp_path, monkeypatc
     assert_kernels_match(write_checkpoint(tmp_path, name), *random_texts(323), exact_device=CPU)
 
 
+def test_tuning_keeps_within_a_context_shorter_than_the_drafts(tmp_path, monkeypatch):
+    monkeypatch.setattr("moray_worker.startup.start._LEAST_BYTES_WORTH_TUNING", 0)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3}
+    folder = str(write_checkpoint(tmp_path, "nemotron-h"))
+    engine = start_engine(
+        EngineSettings(model=folder, speculative_config=drafts, **LIMITS | {"max_model_len": 3})
+    )
+    assert len(generate(engine, [Request(0, [5], 2)])[0].tokens) == 2
+
+
 @pytest.mark.parametrize("method", [None, "mxfp4", "nvfp4"])
 def test_smollm2_matches_the_cpu_path(tmp_path, method):
     from tokenizers import Tokenizer

@@ -77,13 +77,19 @@ class Contest:
 
     def tune_within(self, step: Callable[[], object]) -> None:
         """For each choice that `step` meets in turn, keeps the finalist that makes all of it fastest."""
-        step()  # A choice that is made now meets others, which the step may not.
+        while True:
+            met = self._met_by(step)
+            key = next((key for key, choice in met.items() if len(choice.finalists) > 1), None)
+            if key is None:
+                return
+            self._decide(f"{key} among {zlib.crc32(str(list(met)).encode())}", met[key], step)
+
+    def _met_by(self, step: Callable[[], object]) -> dict[object, _Choice[Any]]:
+        """These change with each decision, since some ways have choices of their own."""
+        step()  # Timing a new choice meets others, which the step may not.
         self._met = {}
         step()
-        choices, neighbours = dict(self._met), zlib.crc32(str(list(self._met)).encode())
-        for key, choice in choices.items():
-            if len(choice.finalists) > 1:
-                self._decide(f"{key} among {neighbours}", choice, step)
+        return dict(self._met)
 
     def _decide(self, key: str, choice: _Choice[Way], step: Callable[[], object]) -> None:
         def trial(way: Way) -> None:

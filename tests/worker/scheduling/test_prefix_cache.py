@@ -155,11 +155,12 @@ def test_a_reply_of_one_token_leaves_its_own_slot_with_no_copy():
     assert server.ask(text(100, "a"), 1)[0] == 100
 
 
-def test_a_prompt_that_comes_during_the_last_step_of_its_twin_is_not_computed_again():
-    server = Server()
+@pytest.mark.parametrize(("sizes", "shared", "own"), [(HYBRID, 100, 0), (PAGES_ONLY, 80, 20)])
+def test_a_prompt_that_comes_during_the_last_step_of_another_finds_what_they_share(sizes, shared, own):
+    server = Server(sizes)
     server.send(text(100), 1)
     server.step()
-    assert server.ask(text(100), 1)[0] == 100
+    assert server.ask(text(100)[:shared] + [VOCAB - 1] * own, 1)[0] == shared
 
 
 def test_a_rewritten_turn_starts_from_before_its_header():

@@ -18,8 +18,10 @@ _CONTEXT = 64
 def tune_small_steps(runner: Runner, progress: Progress) -> None:
     """For a lone rank. Empty rows would do too little, so these take real slots, which are all free."""
     for capacity in reversed(runner.limits.capacities):  # Sizes share choices, and the fullest should decide.
-        if capacity.tokens <= _MOST_TOKENS and not capacity.prefill_rows:
+        is_small = capacity.tokens <= _MOST_TOKENS and not capacity.prefill_rows
+        if is_small and capacity.width <= runner.limits.max_model_len:
             progress("tuning small steps", 1 - capacity.tokens / _MOST_TOKENS)
+            torch.cuda.empty_cache()  # The trials' graphs cannot use what torch has cached.
             _tune(runner, capacity)
 
 

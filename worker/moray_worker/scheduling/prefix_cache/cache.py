@@ -146,8 +146,9 @@ class PrefixCache:
         """Call when `planned` has reached `snapshot_at`, before the sequence's next row."""
         claim = self._claims[sequence]
         sequence.snapshot_at, claim.last_snapshot = -1, sequence.planned
-        # With no more rows, it leaves its own slot a step later: soon enough, unless another is waiting.
-        if not is_last or claim.node.is_fork:
+        # With no more rows, its own slot serves a step later. That spares the copy, unless a twin is waiting.
+        spares_a_copy = is_last and self._has_state and self._cuts.reuses_output
+        if not spares_a_copy or claim.node.is_fork:
             self._keep(sequence, claim, claim.next_chance, copy=True)
 
     def preempt(self, sequence: SequenceState) -> None:
