@@ -95,7 +95,9 @@ class TwoProducts:
         self.clock += {"full": 10, "slim": 11}[way]
 
     def step(self):
-        ways = [self.contest.choose(key, 8, lambda: ["slim", "full"], lambda: [self.launch]) for key in "ab"]
+        ways = [
+            self.contest.choose((key,), 8, lambda: ["slim", "full"], lambda: [self.launch]) for key in "ab"
+        ]
         self.clock = 20 + ways.count("slim") - 3 * (ways[0] == "slim")
         return ways
 

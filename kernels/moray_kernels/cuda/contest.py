@@ -22,6 +22,7 @@ from moray_kernels.cuda.packing import PackedMatrix
 from moray_kernels.cuda.tuning import LONGEST_TIMED, Tuner
 
 Way = TypeVar("Way")
+Key = tuple[object, ...]
 
 CHAINED = 8
 """Layers in a trial of short products."""
@@ -46,8 +47,8 @@ class Contest:
         self._card = card
         self._tuner = tuner
         self._matrices: defaultdict[object, list[weakref.ref[PackedMatrix]]] = defaultdict(list)
-        self._choices: dict[object, _Choice[Any]] = {}
-        self._met: dict[object, _Choice[Any]] = {}
+        self._choices: dict[Key, _Choice[Any]] = {}
+        self._met: dict[Key, _Choice[Any]] = {}
 
     def register(self, matrix: PackedMatrix) -> None:
         self._matrices[matrix.kind].append(weakref.ref(matrix))
@@ -63,13 +64,13 @@ class Contest:
         )
 
     def choose(
-        self, key: object, tokens: int, list_ways: Callable[[], Sequence[Way]], prepare: Prepare[Way]
+        self, key: Key, tokens: int, list_ways: Callable[[], Sequence[Way]], prepare: Prepare[Way]
     ) -> Way:
         """A key's ways are listed and timed only once."""
         choice: _Choice[Way] | None = self._choices.get(key)
         if not choice:
             ways = list_ways()
-            if not (ranked := self.ranking(str(key), tokens, ways, prepare)):
+            if not (ranked := self.ranking(" ".join(map(str, key)), tokens, ways, prepare)):
                 return ways[0]
             choice = self._choices[key] = _Choice(ranked[0], ranked[:_FINALISTS])
         self._met[key] = choice
@@ -84,7 +85,7 @@ class Contest:
                 return
             self._decide(f"{key} among {zlib.crc32(str(list(met)).encode())}", met[key], step)
 
-    def _met_by(self, step: Callable[[], object]) -> dict[object, _Choice[Any]]:
+    def _met_by(self, step: Callable[[], object]) -> dict[Key, _Choice[Any]]:
         """These change with each decision, since some ways have choices of their own."""
         step()  # Timing a new choice meets others, which the step may not.
         self._met = {}
