@@ -31,7 +31,6 @@ _FINALISTS = 12
 
 _log = logging.getLogger(__name__)
 
-
 Prepare = Callable[[], Sequence[Callable[[Way], object]]]
 """Makes a launcher for each layer."""
 

@@ -213,6 +213,5 @@ class ExpertKernels:
         first, _ = contest.choose(("up", *key), size, lambda: [*product(ways(up), ways(down)[:1])], prepare)
         if isinstance(first, Tiled) and up.layout == down.layout:  # One launch runs both.
             return first, first
-        return first, contest.choose(("down", *key), size, lambda: [*product([first], ways(down))], prepare)[
-            1
-        ]
+        _, second = contest.choose(("down", *key), size, lambda: [*product([first], ways(down))], prepare)
+        return first, second
