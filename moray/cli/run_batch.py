@@ -10,7 +10,7 @@ import structlog
 from moray.cli.server_flags import add_server_flags, own_server, settings_from
 from moray.offline.batch_files import Results, read_lines
 from moray_coordinator.settings import ServerSettings
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 HELP = "Answer a file of OpenAI's batch requests. Run it again to carry on after an interruption."
 
@@ -30,15 +30,15 @@ async def run(arguments: argparse.Namespace) -> None:
     output = arguments.output_file
     next(read_lines(arguments.input_file), None)  # A mistyped name need not wait for the weights' hash.
     mark = await asyncio.to_thread(_mark_of, settings)
-    try:
-        with Results(output, read_lines(arguments.input_file), mark) as results:
-            if results.rows:
-                log.info("resuming", rows=results.rows, lines=results.lines)
-            if results.rows < results.lines:
-                await _answer_the_rest(settings, arguments.input_file, results)
-            results.put_in_order()
-    except OSError as error:
-        raise StartupError(f"cannot finish {output}: {error}") from None
+    with (
+        as_startup_error(OSError, saying=f"cannot finish {output}"),
+        Results(output, read_lines(arguments.input_file), mark) as results,
+    ):
+        if results.rows:
+            log.info("resuming", rows=results.rows, lines=results.lines)
+        if results.rows < results.lines:
+            await _answer_the_rest(settings, arguments.input_file, results)
+        results.put_in_order()
 
 
 def _mark_of(settings: ServerSettings) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import StartupError, as_startup_error
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 _ROW_START = b'{"id":"batch_req_'
@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> Iterator[Line]:
     """Those that are not blank."""
-    try:
+    with as_startup_error(OSError, UnicodeError, saying=f"cannot read {path}"):
         if path.exists() and not path.is_file():
             raise StartupError(f"{path} must be a file, since it is read twice")
         with path.open("rb") as raw:
@@ -45,8 +45,6 @@ def read_lines(path: Path) -> Iterator[Line]:
                 text = text.strip("\ufeff \t\n") if rest is text else text  # Joined files keep their marks.
                 if text:
                     yield Line(number, text, zlib.crc32(text.encode(errors="backslashreplace")))
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
 
 
 class Results:

@@ -4,7 +4,7 @@ import jinja2
 
 from moray_coordinator.text.template import ChatTemplate
 from moray_coordinator.text.tokenizer import Tokenizer
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import as_startup_error
 from moray_worker.describe.gguf.files import Gguf
 from moray_worker.describe.gguf.tokenizer import named_tokens, tokenizer_definition
 
@@ -17,11 +17,9 @@ def load_gguf_text(
     definition, source = tokenizer_definition(fields), source or fields.get("tokenizer.chat_template")
     if definition is None:
         return None, None
-    try:
+    # The library raises nothing narrower.
+    with as_startup_error(Exception, saying=f"cannot read the tokenizer in {fields.origin}"):
         tokenizer = Tokenizer(definition, vocab_size)
-    except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"cannot read the tokenizer in {fields.origin}: {error}") from None
-    try:
+    saying = f"cannot read the chat template in {fields.origin}"
+    with as_startup_error(TypeError, jinja2.TemplateError, saying=saying):
         return tokenizer, ChatTemplate(source, tokenizer, named_tokens(fields)) if source else None
-    except (TypeError, jinja2.TemplateError) as error:
-        raise StartupError(f"cannot read the chat template in {fields.origin}: {error}") from None

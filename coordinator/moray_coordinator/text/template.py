@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from moray_coordinator.errors import InvalidRequest
 from moray_coordinator.text.markup import Markup, mark_all, special_tokens, unmarked, unmarked_tokens
 from moray_coordinator.text.tokenizer import Tokenizer
-from moray_worker.contract.errors import StartupError
+from moray_worker.contract.errors import as_startup_error
 from moray_worker.describe.config import read_json
 
 MAX_PROMPT_CHARACTERS = 2**24
@@ -131,11 +131,10 @@ def read_named_tokens(folder: Path) -> dict[str, str]:
 def load_chat_template(folder: Path, tokenizer: Tokenizer, source: str | None = None) -> ChatTemplate | None:
     """`source` takes the place of the checkpoint's own template."""
     config, variables = read_json(folder / "tokenizer_config.json", required=False), read_named_tokens(folder)
-    try:
+    saying = f"cannot read the chat template in {folder}"
+    with as_startup_error(OSError, ValueError, TypeError, KeyError, jinja2.TemplateError, saying=saying):
         source = source or _template_source(folder, config)
         return ChatTemplate(source, tokenizer, variables) if source else None
-    except (OSError, ValueError, TypeError, KeyError, jinja2.TemplateError) as error:
-        raise StartupError(f"cannot read the chat template in {folder}: {error}") from None
 
 
 def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
