@@ -88,6 +88,28 @@ def test_every_plan_at_awkward_shapes(layout, rows, depth):
             assert_close(actual, expected, 2**-4 if activation else 2**-6)
 
 
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name.startswith("int4")])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_four_bit_integers_lose_nothing_to_late_scales(layout, size):
+    operations, weights, x = on_hopper(), weights_in(layout, 200, 1472), (normal(1, 1472) + 3) * size
+    x[0, 100] *= 1000
+    weights = dataclasses.replace(weights, bias=None)
+    matrix, expected = operations.prepare(weights), x.double() @ weights.dequantize().double().T
+    for plan in PLANS:
+        assert_close(product(operations, plan, x, matrix, dtype=torch.float32), expected.float(), 1e-4)
+
+
+@pytest.mark.parametrize("rows, width", [(8, 48), (257, 2048), (128, 2688), (512, 8192), (32, 8200)])
+@pytest.mark.parametrize("residual", [True, False])
+def test_a_routers_logits_and_its_norm(rows, width, residual):
+    operations, weight, norm = on_hopper(), normal(rows, width), pending_norm(width, residual)
+    router, (normed, total) = operations.prepare_router(weight).matrix, separately(operations, norm)
+    logits = operations.single.router_logits(norm, router)
+    assert_close(logits[:, :rows], (normed.double() @ weight.double().T).float(), 1e-4)
+    assert torch.equal(logits, operations.single.router_logits(normed, router))
+    assert torch.equal(norm.result[0], normed) and torch.equal(norm.result[1], total)
+
+
 @pytest.mark.parametrize(
     "plan, cause", [(Plan(5, 5, 3, 1, 25), "shared memory"), (Plan(4, 2, 2, 1, 7), "room")]
 )

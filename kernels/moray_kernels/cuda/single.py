@@ -20,6 +20,7 @@ from moray_kernels.parameters import Activation
 SHORT_BYTES = 16 << 20
 """A product that reads less ends before the next kernel could start, unless it admits that at once."""
 _LONG_BYTES, _LAST_BYTES = 30_000_000, 20 << 20
+_WIDEST_HELD_ROUTER = 8192  # as in single_router.cu
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,7 @@ class SingleProducts:
         activation: Activation | None,
         outs: Sequence[Tensor],
     ) -> None:
-        matrix, result = matrices[0], None
-        norm: tuple[object, ...] = None, None, None, None, 0.0
-        if isinstance(x, Normed) and x.result is None:
-            # Other blocks are still reading the residual when the first has the sum.
-            normed, total = x.x.new_empty(x.x.shape), None if x.residual is None else x.x.new_empty(x.x.shape)
-            norm = x.weight, x.residual, total, normed, float(x.epsilon)
-            row, result = x.x, (normed, x.x if total is None else total)
-        else:
-            row = self.computed(x)
+        matrix, (row, norm) = matrices[0], self._row_and_norm(x)
         companion: tuple[object, ...] = None, None, 0, 0
         if len(matrices) > 1:
             companion = matrices[1].data, outs[1], *self.planner(matrix).companion(plan, matrices[1].rows)
@@ -103,9 +96,34 @@ class SingleProducts:
         is_short = matrix.nbytes < SHORT_BYTES and plan.role != LEADING
         own = operands(matrix, activation, row, outs[0])
         admission = is_short, _last_chunks(matrix, plan)
-        self._card.run(f"single_{matrix.layout.name}", *own, *norm, *companion, *admission, *plan)
-        if isinstance(x, Normed) and result:
-            x.result = result
+        self._card.run(
+            f"single_{matrix.layout.name}",
+            *own,
+            *norm,
+            *companion,
+            *admission,
+            *plan,
+            self._products.invariant,
+        )
+
+    def router_logits(self, x: Tensor | Normed, router: PackedMatrix) -> Tensor:
+        """Never timed, since every rank must get the same bits."""
+        logits = rows_of(x).new_empty((1, router.rows), dtype=torch.float32)
+        if self._products.invariant or router.depth > _WIDEST_HELD_ROUTER:
+            self.multiply(self.planner(router).router(), x, [router], None, [logits])
+        else:
+            row, norm = self._row_and_norm(x)
+            self._card.run("single_router", *operands(router, None, row, logits), *norm)
+        return logits
+
+    def _row_and_norm(self, x: Tensor | Normed) -> tuple[Tensor, tuple[object, ...]]:
+        """MORAY_NORM_PARAMETERS of inputs.cuh. The launch that gets them computes a pending norm."""
+        if not isinstance(x, Normed) or x.result is not None:
+            return self.computed(x), (None, None, None, None, 0.0)
+        # Other blocks are still reading the residual when the first has the sum.
+        normed, total = x.x.new_empty(x.x.shape), None if x.residual is None else x.x.new_empty(x.x.shape)
+        x.result = normed, x.x if total is None else total
+        return x.x, (x.weight, x.residual, total, normed, float(x.epsilon))
 
     def _run(
         self,

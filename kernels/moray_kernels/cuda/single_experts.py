@@ -57,22 +57,21 @@ class SingleExperts:
         if isinstance(way, General):
             x = self._single.computed(x)
             return self._general.run(x, layer, forced, x if inputs is None else inputs, shared, None)
-        router, up, down = packed_router(layer.router).matrix, packed(layer.up), packed(layer.down)
-        logits = rows_of(x).new_empty((1, router.rows), dtype=torch.float32)
-        self._single.multiply(self._single.planner(router).router(), x, [router], None, [logits])
+        up, down, in_order = packed(layer.up), packed(layer.down), self._products.invariant
+        logits = self._single.router_logits(x, packed_router(layer.router).matrix)
         inputs = self._single.computed(x) if inputs is None else inputs
         choices, draw = layer.routing.top_k + layer.routing.shared, self._general.random_draw
         hidden, out = inputs.new_empty((choices, down.depth)), inputs.new_empty((1, down.rows))
         self._card.run(
             f"single_up_{up.layout.name}",
             *operands(up, layer.activation, inputs, hidden),
-            *(*scoring(logits, layer, forced, draw), self._choices, *way[0]),
+            *(*scoring(logits, layer, forced, draw), self._choices, *way[0], in_order),
         )
         self._card.run(
             f"single_down_{down.layout.name}",
             *operands(down, None, hidden, out),
-            *(self._choices, shared, draw if layer.routing.uniform else None, self._products.invariant),
-            *(down.nbytes * choices < SHORT_BYTES * down.experts, *way[1]),
+            *(self._choices, shared, draw if layer.routing.uniform else None),
+            *(down.nbytes * choices < SHORT_BYTES * down.experts, *way[1], in_order),
         )
         return out
 

@@ -25,7 +25,7 @@ _COMPANION_BLOCKS = 4
 
 
 class Plan(NamedTuple):
-    """MORAY_SHAPE_PARAMETERS of block.cuh."""
+    """MORAY_SHAPE_PARAMETERS of block.cuh, but for the last."""
 
     strips: int
     splits: int
@@ -49,6 +49,8 @@ class Planner:
             return self._following(1, parts_of_depth=True)
         blocks = self.card.multiprocessors - (_COMPANION_BLOCKS if companion_rows else 0)
         plans = self._leading(blocks, self._norm_warps if normed else 1, _LEADING_WARPS)
+        # As a follower, it leaves the shared memory to a mixer's kernels.
+        plans += [plan._replace(role=FOLLOWING) for plan in plans[:1] if plan.role == LEADING]
         return [plan for plan in plans if not companion_rows or all(self.companion(plan, companion_rows))]
 
     def companion(self, plan: Plan, rows: int) -> tuple[int, int]:
@@ -59,7 +61,6 @@ class Planner:
         return strips, min(warps // strips, 1 if self.fixed_parts else self._chunks)
 
     def router(self) -> Plan:
-        """Never timed, since every rank must get the same bits."""
         splits = self._splits(self._chunks, _PLAIN_WARPS)[0]
         shape = Plan(1, splits, 0, 1, max(splits, self._norm_warps))
         return self._with_rings(shape, splits, ceil(self._chunks / splits), self._chunks)[0]

@@ -151,6 +151,13 @@ void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes,
   check(cudaLaunchKernelEx(&config, kernel, arguments));
 }
 
+// A multiprocessor divides its memory between shared memory and L1 only when it is empty. Left to itself, the driver
+// would give this kernel what it needs, and leave no room for the next to start beside it.
+template <typename Arguments>
+void leave_room_beside(void (*kernel)(Arguments)) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+}
+
 // Calls `body` with `value` as a compile-time constant.
 template <int... Allowed, typename Body>
 void with_constant(int value, const char* name, Body body) {

@@ -28,6 +28,7 @@ struct Plan {
   Divisor shares;
   int chunks_each, stages, stage_chunks;
   int inputs_offset, sums_offset;
+  bool in_order;  // round and add as a step of many tokens does
 
   __host__ __device__ int sums_bytes() const { return strips * shares.divisor * kSumsBytes; }  // of one block
 };
@@ -161,6 +162,7 @@ struct Shape {
   enum Role { kPacked, kLeading, kFollowing };
   static constexpr int kMostSharedBytes = 227 * 1024, kLeadingBytes = 113 * 1024 + 256, kMaxGroups = 16;
   int strips, splits, stages, blocks, warps, role, groups;
+  bool in_order;
 
   template <typename Format>
   Plan plan(int shares, int chunks_each, int input_chunks) const {
@@ -168,7 +170,7 @@ struct Shape {
     MORAY_REQUIRE(strips * shares * stages <= kMaxStages) << "the rings have too many stages";
     const int stage_chunks = groups * Stage<Format>::kGroupChunks;
     const int rings = strips * shares * stages * stage_chunks * Stage<Format>::kBytesPerChunk;
-    return {strips, shares, chunks_each, stages, stage_chunks, rings, rings + input_chunks * kChunkBytes};
+    return {strips, shares, chunks_each, stages, stage_chunks, rings, rings + input_chunks * kChunkBytes, in_order};
   }
 
   template <typename Arguments>
@@ -181,16 +183,15 @@ struct Shape {
     const int half_of_warps = 2 * (512 / 8 / ceil_div(own.numRegs, 8));
     const int least_warps = role == kFollowing ? std::min(half_of_warps + 1, kMaxWarps) : 0;
     const int least_bytes = role == kLeading ? kLeadingBytes - fixed : 0;
-    // A multiprocessor divides its memory between shared memory and L1 only when it is empty. Left to itself, the
-    // driver would give this kernel what it needs, and leave no room for the next to start beside it.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+    leave_room_beside(kernel);
     moray::launch(kernel, dim3(columns, runs, blocks), 32 * std::max(least_warps, warps), std::max(least_bytes, needed),
                   a, dim3(1, 1, blocks));
   }
 };
 
-#define MORAY_SHAPE_PARAMETERS int strips, int splits, int stages, int blocks, int warps, int role, int groups
-#define MORAY_SHAPE_ARGUMENTS strips, splits, stages, blocks, warps, role, groups
+#define MORAY_SHAPE_PARAMETERS \
+  int strips, int splits, int stages, int blocks, int warps, int role, int groups, bool in_order
+#define MORAY_SHAPE_ARGUMENTS strips, splits, stages, blocks, warps, role, groups, in_order
 
 inline Shape describe_shape(MORAY_SHAPE_PARAMETERS) {
   MORAY_REQUIRE(std::min({strips, splits, stages, blocks, groups}) >= 1 && groups <= Shape::kMaxGroups && blocks <= 8 &&

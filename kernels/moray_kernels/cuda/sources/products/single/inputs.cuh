@@ -64,18 +64,31 @@ struct Normalizer {
   const Norm& norm;
   int width;
   const bf16 *x, *residual;
-  Octet weights[Octets] = {};
+  bf16* inputs;
+  Octet first_weights[1] = {};
 
-  MORAY_INLINE Normalizer(const Norm& norm, const bf16* row, int width)
+  MORAY_INLINE Normalizer(const Norm& norm, const bf16* row, int width, bf16* inputs)
       : norm(norm),
         width(width),
         x(kept_in_registers(row + column_of(0))),
-        residual(kept_in_registers(norm.residual + column_of(0))) {
-    load_weights(weights, norm.weight, width);
+        residual(kept_in_registers(norm.residual + column_of(0))),
+        inputs(inputs) {
+    load_weights(first_weights, norm.weight, width);
+    if (!has_second()) return;
+    const Octet second = Octet::load(norm.weight + column_of(1));
+    store_as(inputs + column_of(0), second.quad(0)), store_as(inputs + column_of(1), second.quad(1));
+  }
+
+  // A second octet's weights wait where the thread's results will go. In registers they would cause spills, and
+  // reading one back can take a microsecond behind the matrix.
+  MORAY_INLINE bool has_second() const { return Octets > 1 && column_of(1) < width; }
+  MORAY_INLINE Octet second_weights() const {
+    return has_second() ? Octet::from(load_as<float4>(inputs + column_of(0)), load_as<float4>(inputs + column_of(1)))
+                        : Octet{};
   }
 
   // By the whole block, which is synchronised afterwards.
-  MORAY_INLINE void run(bf16* inputs, int chunks) const {
+  MORAY_INLINE void run(int chunks) const {
     __shared__ float squares_of_groups[kMaxGroups];
     uint4 sums[Octets] = {}, residuals[Octets] = {};
 #pragma unroll
@@ -91,13 +104,18 @@ struct Normalizer {
     }
     __syncthreads();
     const float factor = norm_factor(squares_of_groups, width, norm.epsilon);
+    uint4 results[Octets];
 #pragma unroll
     for (int o = 0; o < Octets; ++o) {
-      if (column_of(o) >= chunks * kChunkDepth) break;
+      const Octet weights = o ? second_weights() : first_weights[0];
       Octet values = Octet::from(sums[o]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] *= factor * weights[o][i];
-      values.store(inputs + column_of(o));
+      for (int i = 0; i < 8; ++i) values[i] *= factor * weights[i];
+      results[o] = values.packed();
+    }
+#pragma unroll
+    for (int o = 0; o < Octets; ++o) {
+      if (column_of(o) < chunks * kChunkDepth) store_as(inputs + column_of(o), results[o]);
     }
     __syncthreads();
     if (blockIdx.x > 0) return;

@@ -2,10 +2,10 @@
 // and sends for its stages itself. The copy engine fills them: copy_async stalls a warp while its multiprocessor has
 // many copies under way, and so keeps it from multiplying what has come.
 //
-// The run is one chain of products in the tensor core's own order, so over a whole depth it has a tile's bits.
+// In order, the run is one chain of products as the tensor core has them, so over a whole depth it has a tile's bits.
 #pragma once
 
-#include "stage.cuh"
+#include "late_scales.cuh"
 
 namespace moray::single {
 
@@ -48,27 +48,49 @@ struct Run {
   }
 
   // Lane 4g+t gets the sums of the strip's rows 2g and 2g+1. With `last_chunks` to go, it admits the next kernel.
-  MORAY_INLINE float2 multiply(int lane, int last_chunks = 0) {
+  MORAY_INLINE float2 multiply(int lane, bool in_order, int last_chunks = 0) {
+    constexpr int kGroup = Stage::kGroupChunks;
+    if constexpr (kScalesLate<Format>) {
+      if (!in_order) {
+        LateScales<Format> late(lane);
+        for_each_stage(last_chunks, [&](int2 place, int left) {
+#pragma unroll 1
+          for (; left > 0; left -= kGroup) late.multiply_group(place, x, left), move_on(place, kGroup);
+        });
+        return late.total();
+      }
+    }
     float sums[4] = {};
-    int stage = 0, phase = 0;
+    for_each_stage(last_chunks, [&](int2 place, int left) {
 #pragma unroll 1
-    for (int done = 0; done < chunks; done += stage_chunks) {
-      int2 place = {int(memory_of(stage)) + offsets.x, int(memory_of(stage)) + offsets.y};
-      int left = min(chunks - done, stage_chunks);
-      if (chunks - done <= last_chunks) admit_next_kernel();
-      landed(stage).wait(phase);
-#pragma unroll 1
-      for (; left >= Stage::kGroupChunks; left -= Stage::kGroupChunks)
-        multiply_chunks<Stage::kGroupChunks>(sums, place);
+      for (; left >= kGroup; left -= kGroup) multiply_chunks<kGroup>(sums, place);
 #pragma unroll 1
       for (; left > 0; --left) multiply_chunks<1>(sums, place);
-      request(stage, done + stages * stage_chunks);
-      if (++stage == stages) stage = 0, phase ^= 1;
-    }
+    });
     return Stage::neighbours({sums[0], sums[2]}, lane);
   }
 
  private:
+  // `body` gets the addresses of the lane's codes and scales, and the stage's chunks.
+  template <typename Body>
+  MORAY_INLINE void for_each_stage(int last_chunks, Body body) {
+    int stage = 0, phase = 0;
+#pragma unroll 1
+    for (int done = 0; done < chunks; done += stage_chunks) {
+      if (chunks - done <= last_chunks) admit_next_kernel();
+      landed(stage).wait(phase);
+      body(int2{int(memory_of(stage)) + offsets.x, int(memory_of(stage)) + offsets.y},
+           min(chunks - done, stage_chunks));
+      request(stage, done + stages * stage_chunks);
+      if (++stage == stages) stage = 0, phase ^= 1;
+    }
+  }
+
+  MORAY_INLINE void move_on(int2& place, int count) {
+    place = {place.x + count * Stage::kCodeBytes, place.y + count * Stage::kScaleBytes};
+    x += count * kChunkBytes;
+  }
+
   MORAY_INLINE Barrier landed(int stage) const { return {barriers + 8 * stage}; }
   MORAY_INLINE uint32_t memory_of(int stage) const { return ring + stage * stage_chunks * Stage::kBytesPerChunk; }
 
@@ -80,7 +102,6 @@ struct Run {
     Stage::request(memory_of(stage), maps, origin, first + chunk, stage_chunks, landed(stage));
   }
 
-  // Moves on past them. `place` has the addresses of the lane's codes and scales.
   template <int Chunks>
   MORAY_INLINE void multiply_chunks(float (&sums)[4], int2& place) {
 #pragma unroll
@@ -97,8 +118,7 @@ struct Run {
         }
       }
     }
-    place = {place.x + Chunks * Stage::kCodeBytes, place.y + Chunks * Stage::kScaleBytes};
-    x += Chunks * kChunkBytes;
+    move_on(place, Chunks);
   }
 };
 

@@ -17,7 +17,7 @@ struct DenseArguments {
 };
 
 // Waits for the kernel before, and ends with the block synchronised.
-MORAY_INLINE void wait_and_take_inputs(const DenseArguments& a, const Product& p, uint8_t* inputs, int first_chunk,
+MORAY_INLINE void wait_and_take_inputs(const DenseArguments& a, const Product& p, bf16* inputs, int first_chunk,
                                        int chunks) {
   const auto wait = [&] {
     wait_for_inputs();
@@ -25,10 +25,10 @@ MORAY_INLINE void wait_and_take_inputs(const DenseArguments& a, const Product& p
   };
   const auto norm = [&](const auto& normalizer) {
     wait();
-    normalizer.run(reinterpret_cast<bf16*>(inputs), chunks);
+    normalizer.run(chunks);
   };
-  if (a.norm.weight && p.depth <= 8 * blockDim.x) return norm(Normalizer<1>(a.norm, p.x.data, p.depth));
-  if (a.norm.weight) return norm(Normalizer<Norm::kMaxOctets>(a.norm, p.x.data, p.depth));
+  if (a.norm.weight && p.depth <= 8 * blockDim.x) return norm(Normalizer<1>(a.norm, p.x.data, p.depth, inputs));
+  if (a.norm.weight) return norm(Normalizer<Norm::kMaxOctets>(a.norm, p.x.data, p.depth, inputs));
   const int first_column = first_chunk * kChunkDepth;
   Copier copier(p.x.data + first_column, p.depth - first_column, shared_address(inputs), chunks);
   wait();
@@ -43,15 +43,19 @@ MORAY_INLINE void multiply(const DenseArguments& a, const WeightMaps& maps, cons
   const Warp warp(p, plan, block);
   const int block_chunks = plan.shares.divisor * plan.chunks_each, first_chunk = blockIdx.z * block_chunks,
             own_chunk = warp.share * plan.chunks_each;
-  uint8_t* inputs = block_memory() + plan.inputs_offset;
+  bf16* inputs = reinterpret_cast<bf16*>(block_memory() + plan.inputs_offset);
   Run<Format> run = warp.run<Format>(maps, plan, signals, first_chunk + own_chunk, p.chunks);
   run.start(Stage<Format>::origin(p, 0, warp.strip), shared_address(inputs) + own_chunk * kChunkBytes, warp.lane);
-  const Epilogue epilogue(p, 0, warp.first_row());
+  for (const float* vector : {p.row_scales, p.bias}) {
+    if (vector && warp.first_row() < p.rows) prefetch_to_l2(vector + warp.first_row());
+  }
   const Destination destination(p, warp, 0);
   const Meeting meeting(plan, warp, signals.doorbell);
 
   wait_and_take_inputs(a, p, inputs, first_chunk, min(block_chunks, p.chunks));
-  if (meeting.gather(run.multiply(warp.lane, a.last_chunks))) destination.store(p, epilogue, meeting.total());
+  const Epilogue epilogue(p, 0, warp.first_row());  // Not sooner: the norm would push it out of the registers.
+  if (meeting.gather(run.multiply(warp.lane, plan.in_order, a.last_chunks)))
+    destination.store(p, epilogue, meeting.total());
 }
 
 template <typename Format>

@@ -72,7 +72,7 @@ __global__ void __maxnreg__(kRegisters) up_kernel(const __grid_constant__ UpArgu
     if (publishes && warp.index == blockDim.x / 32 - 1) publish(chooser, *a.choices, warp.lane);
   }
   const Epilogue epilogue(p, expert, warp.first_row());
-  if (meeting.gather(run.multiply(warp.lane))) destination.store(p, epilogue, meeting.total());
+  if (meeting.gather(run.multiply(warp.lane, a.plan.in_order))) destination.store(p, epilogue, meeting.total());
 }
 
 struct DownArguments {
@@ -84,7 +84,6 @@ struct DownArguments {
   const Choices* choices;
   const bf16* shared;  // the result of an expert that is not in the stack; may be null
   int* random_draw;    // the same
-  bool in_order;       // round and add the experts' results as a step of many tokens does
   bool is_short;
 };
 
@@ -117,14 +116,14 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Down
   wait_for_copies<0>();
   __syncthreads();
 
-  float2 sums = run.multiply(warp.lane);
+  float2 sums = run.multiply(warp.lane, a.plan.in_order);
   const float2 scale = epilogue.scale, bias = split == 0 ? epilogue.bias : float2{};
   const float weight = __shfl_sync(kAllLanes, weights, choice);
   sums = {fmaf(sums.x, scale.x, bias.x), fmaf(sums.y, scale.y, bias.y)};
-  sums = a.in_order ? unpack(pack(sums.x, sums.y)) : float2{sums.x * weight, sums.y * weight};
+  sums = a.plan.in_order ? unpack(pack(sums.x, sums.y)) : float2{sums.x * weight, sums.y * weight};
   if (!meeting.gather(exists ? sums : float2{})) return;
   sums = {gate * unpack(shared).x, gate * unpack(shared).y};
-  if (a.in_order) {
+  if (a.plan.in_order) {
     sums = meeting.weighted_total(sums, weights, a.choice_count);
   } else {
     const float2 total = meeting.total();
@@ -157,8 +156,8 @@ void run_up(MORAY_OPERAND_PARAMETERS, MORAY_SCORING_PARAMETERS, Tensor choices, 
 
 // It must be the next kernel after run_up(), whose `out` is this `x`.
 template <typename Format>
-void run_down(MORAY_OPERAND_PARAMETERS, Tensor choices, MaybeTensor shared, MaybeTensor random_draw, bool in_order,
-              bool is_short, MORAY_SHAPE_PARAMETERS) {
+void run_down(MORAY_OPERAND_PARAMETERS, Tensor choices, MaybeTensor shared, MaybeTensor random_draw, bool is_short,
+              MORAY_SHAPE_PARAMETERS) {
   const Shape shape = describe_shape(MORAY_SHAPE_ARGUMENTS);
   const Product p = describe_operands<Format>(MORAY_OPERAND_ARGUMENTS);
   const int count = x.size(0), each = ceil_div(count, blocks);
@@ -170,7 +169,7 @@ void run_down(MORAY_OPERAND_PARAMETERS, Tensor choices, MaybeTensor shared, Mayb
       down_kernel<Format>, ceil_div(rows, strips * kStripRows), 1,
       DownArguments{Stage<Format>::describe(p, plan.stage_chunks), p, plan, splits, count, each, as_choices(choices),
                     shared.has_value() ? matrix<const bf16>(shared.value(), "shared", 1, rows).data : nullptr,
-                    flat<int>(random_draw, "random_draw", 1), in_order, is_short});
+                    flat<int>(random_draw, "random_draw", 1), is_short});
 }
 
 }  // namespace
