@@ -17,7 +17,7 @@ from moray_kernels.caches import (
     features_layout,
 )
 from moray_kernels.normed import Normed
-from moray_kernels.operations import Operations, side_by_side
+from moray_kernels.operations import GreedyHead, Operations, side_by_side
 from moray_kernels.options import KernelError, KernelOptions
 from moray_kernels.parameters import (
     Activation,
@@ -49,6 +49,7 @@ __all__ = [
     "Experts",
     "ExpertsShape",
     "GatedNorm",
+    "GreedyHead",
     "HeadNorms",
     "KernelError",
     "KernelOptions",

@@ -25,6 +25,9 @@ from moray_kernels.parameters import (
 from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, Weights
 
+GreedyHead = Callable[[Tensor, Tensor], Tensor]
+"""Takes `x` and `out`."""
+
 
 def side_by_side(like: Tensor, widths: Sequence[int]) -> tuple[Tensor, Sequence[Tensor]]:
     """An empty tensor with a row for each of `like`'s, and its column slices of these widths."""
@@ -107,6 +110,10 @@ class Operations(ABC):
         """Copy between contiguous tensors of one type, without waiting. One may be in pinned host memory."""
         target.copy_(source.view_as(target), non_blocking=True)
 
+    def take(self, table: Tensor, rows: Tensor) -> Tensor:
+        """`table[rows]`, for a contiguous vector or matrix. `rows` is int32."""
+        return table.index_select(0, rows)
+
     def put(self, table: Tensor, slots: Tensor, values: Tensor, columns: Tensor | None = None) -> None:
         """`table[slots] = values` or `table[slots, columns] = values`. All are int32; `values` is flat."""
         if columns is None:
@@ -143,6 +150,13 @@ class Operations(ABC):
     @abstractmethod
     def logits(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
         """`x @ matrix.T` in float32. It is fastest when the matrix has a multiple of 8 rows."""
+
+    def greedy_head(self, head: Matrix, tokens: int) -> GreedyHead:
+        """Like `logits` for one row, but of the first `tokens` only the largest need be right.
+
+        The others are then smaller than it. A GPU keeps an 8-bit copy of a plain matrix for this.
+        """
+        return lambda x, out: self.logits(x, head, out)
 
     @abstractmethod
     def add_rms_norm(

@@ -10,8 +10,11 @@ from moray.cli import plan
 from moray.cli.main import build_parser
 from moray.cli.server_flags import settings_from
 from moray_coordinator.settings import load_settings
+from moray_kernels import KernelOptions
 from moray_worker.contract.errors import StartupError
+from moray_worker.describe.metadata import open_model
 from moray_worker.startup import memory
+from moray_worker.startup.sizing import plan_memory
 from moray_worker.startup.start import start_engine
 from tests.cli.running import run_moray
 from tests.support.checkpoints import REAL_CONFIGS, write_checkpoint, write_tensors
@@ -64,6 +67,20 @@ def test_steps_shrink_to_fit_a_small_card_unless_their_size_was_given():
     given = {"max_num_seqs": 512, "max_num_batched_tokens": 8192}
     [entry] = report_of(model, 16 * GIB, **one_card, **given)["plans"]
     assert "lower --max-num-seqs and --max-num-batched-tokens" in entry["refusal"]
+
+
+@pytest.mark.parametrize(
+    "name, gib, tokens, shortlists",
+    [
+        ("gpt-oss-20b", 80, 16384, True),
+        ("gpt-oss-20b", 24, 8192, False),
+        ("qwen3.6-35b-a3b-nvfp4", 80, 16384, False),
+    ],
+)
+def test_only_spare_memory_goes_to_larger_steps_and_a_plain_heads_shortlist(name, gib, tokens, shortlists):
+    settings = load_settings({"model": str(REAL_CONFIGS / name), "load_format": "dummy"}).for_engine()
+    planned = plan_memory(open_model(settings), settings, KernelOptions(), 1, gib * GIB)
+    assert (planned.wanted.step_tokens, planned.shortlists) == (tokens, shortlists)
 
 
 def test_qwen_27b_in_int4_holds_32768_tokens_on_one_24_gib_card():

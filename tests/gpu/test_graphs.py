@@ -91,6 +91,18 @@ def test_graphs_on_and_off_give_the_same_logits(tmp_path, family, ranks):
     judge.assert_matches(unpadded)
 
 
+def logits_after_tuning(*arguments):
+    with patch("moray_worker.startup.start._LEAST_BYTES_WORTH_TUNING", 0):
+        return logits_three_ways(*arguments)
+
+
+@pytest.mark.parametrize("family", ["falcon-h1", "nemotron-h"])
+def test_ranks_that_tuned_their_steps_apart_give_the_right_logits(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family)
+    graphed, *_ = on_two_ranks(logits_after_tuning, folder)
+    Judge(folder, *random_texts(323)).assert_matches(torch.from_numpy(graphed))
+
+
 @pytest.mark.parametrize("slots", [8, 100])
 def test_requests_meet_no_size_that_the_start_did_not(tmp_path, slots):
     limits = {"max_num_seqs": slots, "max_model_len": 256, "max_num_batched_tokens": 160}

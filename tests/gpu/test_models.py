@@ -5,7 +5,9 @@ import torch
 
 from moray_kernels import KernelOptions
 from moray_kernels.cuda.operations import CudaOperations
+from moray_kernels.cuda.shortlist import Shortlist
 from moray_worker.contract.request import Request
+from moray_worker.contract.sampling import Sampling
 from moray_worker.contract.settings import EngineSettings
 from moray_worker.describe.metadata import open_checkpoint
 from moray_worker.layers.collectives import Group
@@ -62,6 +64,20 @@ def test_tuning_keeps_within_a_context_shorter_than_the_drafts(tmp_path, monkeyp
         EngineSettings(model=folder, speculative_config=drafts, **LIMITS | {"max_model_len": 3})
     )
     assert len(generate(engine, [Request(0, [5], 2)])[0].tokens) == 2
+
+
+def test_a_shortlisted_head_draws_the_whole_heads_tokens(tmp_path):
+    folder = str(write_few_layers(tmp_path, "gpt-oss-20b"))
+    settings = EngineSettings(model=folder, load_format="dummy", enable_prefix_caching=False, **LIMITS)
+    if torch.cuda.mem_get_info()[1] < 40e9:
+        pytest.skip("the card has no memory to spare")
+    engine = start_engine(settings)
+    assert isinstance(engine.runner.model.vocabulary.greedy_head, Shortlist)
+    shortlisted, whole = (
+        [generate(engine, [Request(0, random_prompt(n), 3, sampling)])[0].tokens for n in range(1, 21)]
+        for sampling in (Sampling(), Sampling(logprobs=0))
+    )
+    assert shortlisted == whole and len({tokens[0] for tokens in whole}) > 3
 
 
 @pytest.mark.parametrize("method", [None, "mxfp4", "nvfp4"])

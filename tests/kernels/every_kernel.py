@@ -118,6 +118,7 @@ def single(portable):
         layer = replace(layer, up=up, down=down)
         for way in test_single.EXPERT_PLANS:
             operations.single_experts.run_in(way, normal(1, 192), layer, shared=normal(1, 200))
+        operations.single_experts.run_in(way, Normed(normal(1, 192), None, norm.weight[:192], 1e-5), layer)
         kernels(batch_invariant=True).single_experts.run_in(
             test_single.EXPERT_PLANS[1], normal(1, 192), layer
         )
@@ -217,6 +218,11 @@ def norms_and_sampling(portable):
     operations.transfer(slots.cpu().pin_memory(), slots)
     operations.put(slots.new_zeros((2, 3)), slots, slots.new_ones(6))
     operations.put(slots.new_zeros((2, 2)), slots, slots, slots)
+    operations.take(normal(2, 300), slots)
+    head = operations.prepare(inputs.random_weights(WeightFormat.DENSE, 1000, 288))
+    with forced(operations, Direct(8, 2, 2)):
+        for x in (normal(1, 288), 0 * normal(1, 288)):  # which lists every row
+            operations.greedy_head(head, 997)(x, torch.empty(1, 1000, device=GPU))
     settings = inputs.sampling_settings(2, GPU, top_k=40, top_p=0.5)
     logits = torch.randn(2, 70003, device=GPU)
     operations.draw_shard(logits, 8, settings, slots, slots, lambda own: torch.stack((own, own)))

@@ -131,3 +131,13 @@ def test_put_writes_whole_rows_single_places_and_vectors():
         kernels().put(actual, slots, values, places)
         reference().put(expected, slots, values, places)
         assert torch.equal(actual, expected) and actual.count_nonzero() == len(values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [0, 1, 64, 200])
+def test_take_reads_rows_of_any_type_and_width(count):
+    rows = torch.randint(300, (count, 2), dtype=torch.int32, device=GPU)
+    for shape, dtype in (((300,), torch.int32), ((300, 2688), torch.bfloat16), ((300, 6), torch.uint8)):
+        table = torch.randint(256, shape, device=GPU).to(dtype)
+        for own in (rows[:, 0], rows[:, 0].contiguous()):
+            assert torch.equal(kernels().take(table, own), table[own])

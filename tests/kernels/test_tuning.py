@@ -102,6 +102,22 @@ class TwoProducts:
         return ways
 
 
+def test_a_choice_is_looked_at_again_once_its_neighbours_are_settled(monkeypatch):
+    """Way 1 of `a` is best only beside way 1 of `b`, which is decided after it."""
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
+
+    def step():
+        a, b = (model.contest.choose_within((key,), range(5)) for key in "ab")
+        model.clock = {(0, 1): 9, (1, 1): 5}.get((a, b), 10 + a + b)
+        return a, b
+
+    for measurements in (2 * (5 + 3), 0):
+        model = TwoProducts()
+        assert step() == (0, 0)
+        model.contest.tune_within(step)
+        assert (step(), model.tuner.measurements) == ((1, 1), measurements)
+
+
 def test_a_step_overrules_the_ways_that_were_fastest_alone_and_the_next_start_remembers(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     for measurements in (8, 0):

@@ -10,6 +10,7 @@ from torch import Tensor
 from moray_kernels.batch import Batch
 from moray_kernels.caches import PAGE_TOKENS, AttentionShape, Cache
 from moray_kernels.cuda.card import Card
+from moray_kernels.cuda.contest import Contest
 from moray_kernels.options import KernelError, KernelOptions
 from moray_kernels.parameters import Attention
 
@@ -64,7 +65,8 @@ def _strips(shape: AttentionShape, width: int) -> int:
 
 
 class AttentionKernels:
-    def __init__(self, card: Card, options: KernelOptions) -> None:
+    def __init__(self, card: Card, options: KernelOptions, contest: Contest) -> None:
+        self._contest = contest
         self._card, self._drafts, self._invariant = card, options.drafts, options.batch_invariant
         self._may_round = card.is_hopper and options.fp8_kv_cache and options.fp8_activations
         self._largest_cluster = 1 if not card.is_hopper else 16 if card.multiprocessors >= 16 * _GPCS else 8
@@ -197,6 +199,8 @@ class AttentionKernels:
         most = max(wanted, min(4, math.ceil(pages / _LONGEST_SPLIT)))
         if unsplit * blocks > _COUNTERS:
             return Splits(4, blocks, 1, 1, groups)
-        # With most of the card to spare only latency counts, so a warp should have a single page.
         roomy = self._card.is_hopper and groups == 1 and unsplit * most <= self._card.multiprocessors // 2
-        return Splits(8 if roomy else 4, blocks, wanted // blocks, most // blocks, groups)
+        # With most of the card to spare only latency counts. Eight warps have fewer pages each, but four can
+        # start beside the kernel before.
+        warps = self._contest.choose_within(("attention", shape, rows, width), (8, 4)) if roomy else 4
+        return Splits(warps, blocks, wanted // blocks, most // blocks, groups)

@@ -27,7 +27,7 @@ Key = tuple[object, ...]
 CHAINED = 8
 """Layers in a trial of short products."""
 
-_FINALISTS = 12
+_FINALISTS, _RUNNERS_UP = 12, 3
 
 _log = logging.getLogger(__name__)
 
@@ -75,14 +75,25 @@ class Contest:
         self._met[key] = choice
         return choice.way
 
+    def choose_within(self, key: Key, ways: Sequence[Way]) -> Way:
+        """For ways that differ only in how they overlap: the first, until `tune_within` has timed them."""
+        choice: _Choice[Way] = self._choices.setdefault(key, _Choice(ways[0], ways))
+        self._met[key] = choice
+        return choice.way
+
     def tune_within(self, step: Callable[[], object]) -> None:
-        """For each choice that `step` meets in turn, keeps the finalist that makes all of it fastest."""
+        """For each choice that `step` meets in turn, keeps the finalist that makes all of it fastest.
+
+        The best few of each then meet again, since their neighbours have changed.
+        """
         while True:
             met = self._met_by(step)
-            key = next((key for key, choice in met.items() if len(choice.finalists) > 1), None)
-            if key is None:
+            undecided = [key for key, choice in met.items() if len(choice.finalists) > 1]
+            if not undecided:
                 return
-            self._decide(f"{key} among {zlib.crc32(str(list(met)).encode())}", met[key], step)
+            key = min(undecided, key=lambda key: len(met[key].finalists) <= _RUNNERS_UP)
+            among = zlib.crc32(str(list(met)).encode())
+            self._decide(f"{len(met[key].finalists)} of {key} among {among}", met[key], step)
 
     def _met_by(self, step: Callable[[], object]) -> dict[Key, _Choice[Any]]:
         """These change with each decision, since some ways have choices of their own."""
@@ -96,24 +107,21 @@ class Contest:
             choice.way = way
             step()
 
-        named = {repr(way): way for way in choice.finalists}
-        times = self._tuner.times(key, named, lambda: {n: functools.partial(trial, named[n]) for n in named})
-        choice.way = named[min(times, key=times.__getitem__)]
-        choice.finalists = ()
+        ranked = self._fastest_first(key, choice.finalists, lambda: trial)
+        choice.way, choice.finalists = ranked[0], ranked[:_RUNNERS_UP] if len(ranked) > _RUNNERS_UP else ()
 
     def ranking(self, key: str, tokens: int, ways: Sequence[Way], prepare: Prepare[Way]) -> Sequence[Way]:
         """Fastest first, or the guess alone. Empty if they would have to be timed inside a capture."""
         if len(ways) == 1 or tokens > LONGEST_TIMED:
             return ways[:1]
-        named = {repr(way): way for way in ways}
-        if not self._tuner.knows(key, named):
+        if not self._tuner.knows(key, [*map(repr, ways)]):
             if self._tuner.stopped:
                 _log.warning("%s was not tuned at start, so it runs on a guess", key)
                 return ways[:1]
             if torch.cuda.is_current_stream_capturing():
                 return ()
 
-        def trials() -> dict[str, Callable[[], None]]:
+        def make_chain() -> Callable[[Way], None]:
             token, weight = self.random(1, 2048), torch.ones(2048, device=self._card.device)
             layers = prepare()
 
@@ -122,7 +130,19 @@ class Contest:
                     self._card.run("add_rms_norm", token, None, weight, 1e-5, token)
                     launch(way)
 
-            return {name: functools.partial(chain, way) for name, way in named.items()}
+            return chain
+
+        return self._fastest_first(key, ways, make_chain)
+
+    def _fastest_first(
+        self, key: str, ways: Sequence[Way], make_trial: Callable[[], Callable[[Way], None]]
+    ) -> list[Way]:
+        """Nothing is made if the times are known."""
+        named = {repr(way): way for way in ways}
+
+        def trials() -> dict[str, Callable[[], None]]:
+            trial = make_trial()
+            return {name: functools.partial(trial, way) for name, way in named.items()}
 
         times = self._tuner.times(key, named, trials)
         return [named[name] for name in sorted(times, key=times.__getitem__)]

@@ -22,12 +22,13 @@ from moray_kernels.cuda.norm import add_rms_norm
 from moray_kernels.cuda.products import FEWEST_FP8_TOKENS, Products, output_width
 from moray_kernels.cuda.recurrence import CacheUses, convolve
 from moray_kernels.cuda.sampling import draw
+from moray_kernels.cuda.shortlist import Shortlist, can_shortlist
 from moray_kernels.cuda.single import SingleProducts
 from moray_kernels.cuda.single_experts import SingleExperts
 from moray_kernels.cuda.tuning import Tuner, tuned_sizes
 from moray_kernels.draws import Gather
 from moray_kernels.normed import Normed, rows_of
-from moray_kernels.operations import Operations, side_by_side
+from moray_kernels.operations import GreedyHead, Operations, side_by_side
 from moray_kernels.options import KernelOptions
 from moray_kernels.parameters import (
     Activation,
@@ -42,6 +43,8 @@ from moray_kernels.parameters import (
 from moray_kernels.shapes import Shape
 from moray_kernels.weights import Matrix, Weights
 
+_MOST_TAKEN_ROWS = 64
+
 
 class CudaOperations(Operations):
     """Launches on the current stream, which must be on `device`. Use one stream at a time."""
@@ -50,7 +53,6 @@ class CudaOperations(Operations):
         check_options(options)
         super().__init__(options, device)
         self.card = Card(device, options.portable)
-        self.attention_kernels = AttentionKernels(self.card, options)
         self.drafting = CudaDrafting(self.card)
         self._cache_uses = CacheUses()
         self._side_stream = torch.cuda.Stream(device)
@@ -63,6 +65,10 @@ class CudaOperations(Operations):
     @cached_property
     def products(self) -> Products:
         return Products(self.card, self._tuner, self.options.batch_invariant)
+
+    @cached_property
+    def attention_kernels(self) -> AttentionKernels:
+        return AttentionKernels(self.card, self.options, self.products.contest)
 
     @cached_property
     def expert_kernels(self) -> ExpertKernels:
@@ -157,6 +163,14 @@ class CudaOperations(Operations):
     def transfer(self, source: Tensor, target: Tensor) -> None:
         self.card.run("transfer", source, target)
 
+    def take(self, table: Tensor, rows: Tensor) -> Tensor:
+        # torch's kernel is faster on many rows, but overlaps neither of its neighbours.
+        if len(rows) > _MOST_TAKEN_ROWS or not rows.is_contiguous() or table.stride(0) * table.itemsize % 4:
+            return super().take(table, rows)
+        out = table.new_empty((len(rows), *table.shape[1:]))
+        self.card.run("take", table.view(torch.int32), rows, out.view(torch.int32))
+        return out
+
     def put(self, table: Tensor, slots: Tensor, values: Tensor, columns: Tensor | None = None) -> None:
         # torch's indexing takes the host a fifth of a millisecond, which an idle GPU spends waiting.
         self.card.run("put", table, slots, values, columns)
@@ -197,6 +211,14 @@ class CudaOperations(Operations):
         if out is None:
             out = x.new_empty((len(x), matrix.rows), dtype=torch.float32)
         return self.linear(x, matrix, None, out)
+
+    def greedy_head(self, head: Matrix, tokens: int) -> GreedyHead:
+        head = packing.packed(head)
+        return (
+            Shortlist(self, self.card, head, tokens)
+            if can_shortlist(head)
+            else super().greedy_head(head, tokens)
+        )
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float

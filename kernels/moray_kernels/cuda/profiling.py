@@ -32,6 +32,7 @@ _WORDS = {
         "dense::",
         "large::",
         "single::",
+        "shortlist_",
         "activate_",
         "gemm",
         "gemv",

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -25,6 +26,26 @@ from tests.worker.execution.driving import (
 
 def test_scheduler_and_kernels_agree_on_the_page_size():
     assert pools.PAGE_TOKENS == PAGE_TOKENS
+
+
+@pytest.mark.parametrize(
+    "samplings, shortlisted",
+    [
+        ([{}], 3),
+        ([{"top_k": 5, "top_p": 0.5}], 3),
+        ([{}, {}], 0),
+        ([{"temperature": 0.1}], 0),
+        ([{"logprobs": 0}], 0),
+        ([{"logit_bias": {3: 1.0}}], 0),
+        ([{"repetition_penalty": 1.2}], 0),
+    ],
+)
+def test_only_a_lone_row_that_needs_just_its_largest_logit_is_shortlisted(hybrid, samplings, shortlisted):
+    requests = [Request(i, random_prompt(5), 3, Sampling(**each)) for i, each in enumerate(samplings)]
+    vocabulary = hybrid.engine.runner.model.vocabulary
+    with patch.object(vocabulary, "greedy_head", Mock(wraps=vocabulary.own_logits)) as head:
+        generate(with_limits(hybrid.engine), requests)
+    assert head.call_count == shortlisted
 
 
 def test_empty_rows_and_padding_leave_a_paused_request_untouched(family):

@@ -30,6 +30,15 @@ def test_a_sum_in_order_starts_from_rank_0_and_is_rounded_once():
     assert sums == [[1 + 2**-7, 2**-30]] * 3
 
 
+def test_a_rank_that_is_alone_waits_for_no_other_and_then_joins_them_again():
+    def run(group):
+        with group.alone():
+            own = [group.sum(torch.ones(1), in_order=each).item() for each in (True, False)[: group.rank]]
+        return own, group.all_reduce(torch.ones(1)).item()
+
+    assert on_ranks(3, run) == [([], 3), ([1], 3), ([1, 1], 3)]
+
+
 def test_a_wait_for_a_silent_rank_ends():
     given_up = threading.Event()
 

@@ -174,10 +174,14 @@ def test_a_snapshot_is_left_where_two_requests_parted():
     assert [server.ask([*text(90), first, *text(30)])[0] for first in range(4)] == [0, 0, 90, 90]
 
 
-def test_a_long_prompt_leaves_snapshots_at_intervals():
-    server = Server(pages=1300, max_model_len=10_000, step_tokens=1024)
-    server.ask(text(9000), 1)
-    assert server.ask(text(9000)[:8500] + text(50), 1)[0] == 8192
+@pytest.mark.parametrize(
+    "step_tokens, length, found",
+    [(1024, 9000, 8192), (16384, 9000, 8192), (16384, 16384, 8192), (12000, 21000, 20192)],
+)
+def test_a_long_prompt_leaves_snapshots_at_intervals(step_tokens, length, found):
+    server = Server(pages=3000, max_model_len=22_000, step_tokens=step_tokens)
+    server.ask(text(length), 1)
+    assert server.ask(text(length)[:-500] + text(50), 1)[0] == found
 
 
 @pytest.mark.parametrize("sizes", [HYBRID, PAGES_ONLY])

@@ -42,7 +42,7 @@ class Reader:
         return self._counted(matrix)
 
     def table(self, plan: Cut | Join) -> Table:
-        table = Table(self.weights(plan), self.operations.options.dtype)
+        table = Table(self.weights(plan), self.operations)
         _release_temporaries()
         self.loaded_bytes += table.nbytes
         return table

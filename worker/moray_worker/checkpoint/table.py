@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from moray_kernels import WeightFormat, Weights
+from moray_kernels import Operations, WeightFormat, Weights
 from moray_worker.checkpoint.joins import Join
 
 
@@ -17,10 +17,14 @@ def table_bytes(plan: Join, dtype: torch.dtype) -> int:
 class Table:
     """Plain or integer weights. `Weights.dequantize` would do, but takes twice the launches."""
 
-    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
-        self.values, self._dtype = weights.values, dtype
+    def __init__(self, weights: Weights, operations: Operations) -> None:
+        self.values, self._dtype, self._take = (
+            weights.values.contiguous(),
+            operations.options.dtype,
+            operations.take,
+        )
         self._scales, self._offsets = (
-            None if tensor is None else tensor.float()[..., None]
+            None if tensor is None else tensor.float().contiguous()
             for tensor in (weights.scales, weights.offsets)
         )
         self._pairs = None
@@ -35,14 +39,14 @@ class Table:
         )
 
     def look_up(self, rows: Tensor) -> Tensor:
-        codes = self.values.index_select(0, rows)
+        codes = self._take(self.values, rows)
         if self._scales is None:
             return codes
         if self._pairs is not None:
             codes = self._pairs[codes.int()].flatten(1)
-        scales = self._scales.index_select(0, rows)
+        scales = self._take(self._scales, rows)[..., None]
         blocks = codes.unflatten(1, (scales.shape[1], -1))
         out = torch.empty(blocks.shape, dtype=self._dtype, device=blocks.device)
         if self._offsets is None:
             return torch.mul(blocks, scales, out=out).flatten(1)
-        return torch.add(blocks * scales, self._offsets.index_select(0, rows), out=out).flatten(1)
+        return torch.add(blocks * scales, self._take(self._offsets, rows)[..., None], out=out).flatten(1)

@@ -83,8 +83,8 @@ class EngineSettings(BaseModel):
     max_num_batched_tokens: int | None = Field(default=None, ge=1, le=2**20)
     """Most tokens in one step.
 
-    Default: 8192 on a GPU, of which at most 4096 are prompt tokens while other requests are decoding,
-    lowered to fit; 512 on CPU.
+    Default: 8192 on a GPU, lowered to fit, or 16384 with memory to spare; of those, at most 4096 are prompt
+    tokens while other requests are decoding. 512 on CPU.
     """
     kv_cache_tokens: int | None = Field(default=None, ge=16, le=2**34)
     """Tokens that the KV cache holds, rounded up to pages of 16. Default: from free memory."""

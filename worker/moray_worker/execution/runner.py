@@ -58,7 +58,9 @@ class Runner:
         hidden = self._hidden_of_samples(plan)
         if not len(hidden):
             return None
-        logits = self.model.vocabulary.own_logits(hidden, out=self._own_logits[: len(hidden)])
+        vocabulary = self.model.vocabulary
+        greedy_head = vocabulary.greedy_head if plan.is_greedy and len(hidden) == 1 else None
+        logits = (greedy_head or vocabulary.own_logits)(hidden, self._own_logits[: len(hidden)])
         if self._split:
             logits = self._split.gather(logits, self._words[plan.spans.whole_rows])
         if plan.lengths.logprob_rows and self.group.rank == 0:
@@ -74,7 +76,7 @@ class Runner:
             slots = words[spans.sample_slots]
             lengths, last_tokens = self.model_pass.lengths, self.model_pass.last_tokens
             wide, self._wide = self._wide, None
-            positions = lengths.index_select(0, slots)
+            positions = self.operations.take(lengths, slots)
             if wide:
                 self.drafts.spread(wide, positions)
             if self._split:

@@ -45,6 +45,7 @@ class Group:
         self.size = size
         self.exchange: Exchange | None = None
         """The start sets it, alike on every rank."""
+        self._is_alone = False
         self._gloo = gloo
         self._nccl_store = nccl_store
 
@@ -56,7 +57,7 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         """Replace a contiguous tensor by its `sum`, `min` or `max` over the ranks, and return it."""
-        if self.size > 1:
+        if self.size > 1 and not self._is_alone:
             reduction = getattr(dist.ReduceOp, op.upper())
             if tensor.is_cuda:
                 dist.all_reduce(tensor, reduction)
@@ -66,7 +67,7 @@ class Group:
 
     def sum(self, term: torch.Tensor, *, in_order: bool) -> torch.Tensor:
         """It may overwrite `term`. `in_order` adds as an exchange does; NCCL's order follows the size."""
-        if not in_order or self.size <= 2:
+        if not in_order or self.size <= 2 or self._is_alone:
             return self.all_reduce(term)
         first, *others = self.all_gather(term)
         return reduce(torch.Tensor.add_, others, first.float()).to(term.dtype)
@@ -80,7 +81,7 @@ class Group:
         epsilon: float,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """As `Operations.add_rms_norm`. With a residual, `update` is this rank's term of a sum over all."""
-        if residual is not None:
+        if residual is not None and not self._is_alone:
             if self.exchange and len(update) <= self.exchange.most_tokens:
                 return self.exchange.add_rms_norm(update, residual, weight, epsilon)
             update = self.sum(update, in_order=operations.options.batch_invariant)
@@ -108,6 +109,15 @@ class Group:
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, device="cpu"))
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Sums keep to this rank's own term, so that it can time its blocks while the others time theirs."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
 
     @contextmanager
     def impatient(self, seconds: float) -> Iterator[None]:

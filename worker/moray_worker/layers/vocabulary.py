@@ -5,10 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moray_kernels import WeightFormat, Weights
+from moray_kernels import GreedyHead, WeightFormat, Weights
 from moray_worker.checkpoint.joins import Join
 from moray_worker.layers.kind import Cost, Target, product_costs
 from moray_worker.layers.sharding import ROW_ALIGNMENT, Share
+
+_FEWEST_SHORTLISTED_WEIGHTS = 2**26  # A smaller head is read sooner than a shortlist is made.
 
 
 class VocabularyShard:
@@ -28,6 +30,10 @@ class VocabularyShard:
         shares_table = model.tied and embedding.storage.format is WeightFormat.DENSE
         self.head_rows = Join("rows", (head,), padding)
         self.head = None if shares_table else self.head_rows
+        weights = rows * model.hidden_size
+        is_worthwhile = head.storage.format is WeightFormat.DENSE and weights >= _FEWEST_SHORTLISTED_WEIGHTS
+        self.shortlist_bytes = weights * 9 // 8 + 4 * rows if is_worthwhile else 0
+        """What `Vocabulary.shortlist` takes on a GPU."""
 
 
 class Vocabulary:
@@ -44,9 +50,14 @@ class Vocabulary:
             self._head = reader.operations.prepare(
                 Weights(WeightFormat.DENSE, self._table.values[: shard.padded_rows])
             )
+        self.greedy_head: GreedyHead | None = None
         rows = torch.full((shard.size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
         self._row_of_token = rows.to(reader.operations.device)
+
+    def shortlist(self) -> None:
+        """Makes `greedy_head`."""
+        self.greedy_head = self._operations.greedy_head(self._head, len(self.own_tokens))
 
     def costs(self, rows: int) -> list[Cost]:
         return [*product_costs(rows, self._head), Cost("sampling", 4 * rows * self.own_padded_size)]
@@ -60,7 +71,7 @@ class Vocabulary:
         return own, torch.zeros_like(own) if self._group.size > 1 else None
 
     def _own_embedding(self, token_ids: Tensor) -> Tensor:
-        rows = token_ids if self._group.size == 1 else self._row_of_token.index_select(0, token_ids)
+        rows = token_ids if self._group.size == 1 else self._operations.take(self._row_of_token, token_ids)
         return self._table.look_up(rows)
 
     def own_logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:

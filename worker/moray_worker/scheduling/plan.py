@@ -64,7 +64,7 @@ class Sections(NamedTuple, Generic[T]):
     moves: T
 
 
-_FIELD_COUNT, _SECTION_COUNT = 6, len(Sections._fields)
+_FIELD_COUNT, _SECTION_COUNT = 7, len(Sections._fields)
 
 
 def _aligned(words: int) -> int:
@@ -80,12 +80,13 @@ class Plan:
     def __init__(self, words: Words) -> None:
         self.words = words
         header = words[: _FIELD_COUNT + _SECTION_COUNT].tolist()
-        number, width, sampling, decodes, top_logprobs, has_top_p, *lengths = header
+        number, width, sampling, decodes, top_logprobs, has_top_p, is_greedy, *lengths = header
         self.number: int = number  # Counts from 1, and wraps round.
         self.sampling_rows: int = sampling
         self.sampling_decodes: int = decodes  # How many of those are decode rows.
         self.top_logprobs: int = top_logprobs  # The most that any row asks for.
         self.has_top_p = bool(has_top_p)  # In a row that is not whole. It costs ranks one more message.
+        self.is_greedy = bool(is_greedy)  # Of each row's logits, only the largest matters.
         self.lengths: Sections[int] = Sections(*lengths)
         self.capacity = Capacity(lengths[0], lengths[1], lengths[2] // PREFILL_WORDS, width)
         spans, start = [], _HEADER_WORDS
@@ -125,6 +126,7 @@ class Row(NamedTuple):
     logprobs: int | None = None
     whole_logits: bool = False  # They are changed first, or its top-k is too large. Logprobs imply it.
     has_top_p: bool = False
+    is_greedy: bool = False
     targets: Sequence[int] = ()  # For prompt logprobs: the tokens that follow the first of `token_ids`.
 
 
@@ -134,7 +136,7 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._sections: Sections[list[int]] = Sections(*[[] for _ in range(_SECTION_COUNT)])
         self._top_logprobs = 0
-        self._has_top_p = False
+        self._has_top_p = self._is_greedy = False
         self._width = 1
 
     def admit(self, slot: int, length: int, sampling: Sampling) -> None:
@@ -197,7 +199,14 @@ class PlanBuilder:
         sections.prefill_rows.extend((0, tokens, 0, 0, False) * (capacity.prefill_rows - len(prefill)))
         sampling = len(sections.sample_indices), sampling_decodes
         sections.sample_indices.extend([0] * (capacity.rows - sampling[0]))
-        words = [number & _NUMBER_MASK, width, *sampling, self._top_logprobs, self._has_top_p]
+        words = [
+            number & _NUMBER_MASK,
+            width,
+            *sampling,
+            self._top_logprobs,
+            self._has_top_p,
+            self._is_greedy,
+        ]
         words += map(len, sections)
         for section in sections:
             words += _PADDINGS[len(words) % 4]
@@ -225,3 +234,4 @@ class PlanBuilder:
                 sections.whole_rows.append(number)
             elif row.has_top_p:
                 self._has_top_p = True
+        self._is_greedy = not sections.whole_rows and all(row.is_greedy for row in rows)

@@ -29,7 +29,8 @@ class SequenceState:
         self.grammar_error: str | None = None  # Set when its next draw will find no token allowed.
         self.logprobs = request.sampling.logprobs  # Read twice a step, and a pydantic field is slow.
         whole_logits = request.adjusts or request.sampling.has_large_top_k
-        self.draw = self.logprobs, whole_logits, request.sampling.has_top_p  # As a plan's `Row` has them.
+        # As a plan's `Row` has them.
+        self.draw = self.logprobs, whole_logits, request.sampling.has_top_p, not request.sampling.temperature
         self.held = False  # It gets no row, since its next mask is not known yet.
         self.ended = False
 

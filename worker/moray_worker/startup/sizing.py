@@ -26,6 +26,7 @@ _PROMPT_TOKENS_BESIDE_DECODES = 4096
 _GPU_WORKSPACE_BYTES = 384 << 20
 # The logits, and the two copies that logprobs take. One of several ranks also keeps its own share apart.
 _LOGIT_COPIES = 3
+_SHARE_FOR_SPEED = 1 / 32  # Of the caches' room: the most that larger steps and a shortlist may take.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Defaults:
 
 
 GPU_DEFAULTS = Defaults(sequences=512, step_tokens=8192, kv_cache_tokens=None)
+_ROOMY_DEFAULTS = replace(GPU_DEFAULTS, step_tokens=16384)
 _LEAST_DEFAULTS = replace(GPU_DEFAULTS, sequences=16, step_tokens=1024)
 CPU_DEFAULTS = Defaults(sequences=32, step_tokens=512, kv_cache_tokens=16384)
 
@@ -53,6 +55,8 @@ class MemoryPlan:
     """An estimate. A server on a GPU measures it once the weights are loaded."""
     slot_bytes: int
     page_bytes: int
+    shortlists: bool = False
+    """Whether the working memory has a coarse copy of the head, for a lone greedy row."""
 
     @property
     def cache_bytes(self) -> int:
@@ -107,10 +111,21 @@ def plan_memory(
 
     slots, pages = _fewest(settings, plan.wanted)
     least_pools = (slots + 1) * plan.slot_bytes + (pages + 1) * plan.page_bytes
+    room = plan.cache_bytes - _GPU_WORKSPACE_BYTES - least_pools
     # Half, since a step's bytes are an estimate, and larger pools are of use too.
-    defaults = _shrunk_defaults(step_bytes, (plan.cache_bytes - _GPU_WORKSPACE_BYTES - least_pools) // 2)
-    wanted = wanted_limits(settings, defaults, checkpoint.max_positions)
-    return replace(plan, wanted=wanted, working_bytes=step_bytes(defaults) + _GPU_WORKSPACE_BYTES)
+    defaults, shortlist = _shrunk_defaults(step_bytes, room // 2), shards[0].vocabulary.shortlist_bytes
+    if step_bytes(_ROOMY_DEFAULTS) - step_bytes(defaults) + shortlist < _SHARE_FOR_SPEED * (
+        room - step_bytes(defaults)
+    ):
+        defaults = _ROOMY_DEFAULTS
+    else:
+        shortlist = 0
+    return replace(
+        plan,
+        wanted=wanted_limits(settings, defaults, checkpoint.max_positions),
+        working_bytes=step_bytes(defaults) + shortlist + _GPU_WORKSPACE_BYTES,
+        shortlists=shortlist > 0,
+    )
 
 
 def _shrunk_defaults(step_bytes: Callable[[Defaults], int], room: int) -> Defaults:

@@ -136,6 +136,8 @@ def _start(
         progress=progress,
     )
 
+    if memory.shortlists:
+        model.vocabulary.shortlist()
     if on_gpu and group.size > 1 and not settings.disable_custom_all_reduce:
         progress("timing the all-reduce", None)
         choose_all_reduce(group, operations, model.hidden_size)
@@ -160,7 +162,7 @@ def _start(
         # Before capture, so that no workspace grows, and moves, once a graph has its address.
         warm_up(runner, progress)
     if limits.capacities:
-        if group.size == 1 and model.weight_bytes >= _LEAST_BYTES_WORTH_TUNING:
+        if model.weight_bytes >= _LEAST_BYTES_WORTH_TUNING:
             tune_small_steps(runner, progress)
         capture_graphs(runner, progress)
         for plan in largest_plans(limits):

@@ -42,7 +42,30 @@ __global__ void __launch_bounds__(kThreads) put_kernel(PutArguments p) {
   if (index < p.count) p.table[p.slots[entry]][p.columns ? p.columns[entry] : index % p.each] = p.values[index];
 }
 
+struct TakeArguments {
+  Rows<const int> table;
+  const int* rows;
+  int* out;
+  int count, width;  // words, and words in a row
+};
+
+__global__ void __launch_bounds__(kThreads) take_kernel(TakeArguments p) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  begin_long_kernel();
+  if (index < p.count) p.out[index] = p.table[p.rows[index / p.width]][index % p.width];
+}
+
 }  // namespace
+
+void take(Tensor table, Tensor rows, Tensor out) {
+  const int width = table.ndim() > 1 ? table.size(1) : 1, count = rows.numel() * width;
+  launch(take_kernel, ceil_div(count, kThreads), kThreads, 0,
+         TakeArguments{{flat<const int>(table, "table", 0), width},
+                       flat<const int>(rows, "rows", 0),
+                       flat<int>(out, "out", count),
+                       count,
+                       width});
+}
 
 void put(Tensor table, Tensor slots, Tensor values, MaybeTensor columns) {
   const int width = table.ndim() > 1 ? table.size(1) : 1, each = columns.has_value() ? 1 : width;
@@ -73,5 +96,6 @@ void begin_step(Tensor token_ids, Tensor slots, Tensor positions, MaybeTensor pr
 
 }  // namespace moray
 
+MORAY_EXPORT(take);
 MORAY_EXPORT(put);
 MORAY_EXPORT(begin_step);

@@ -18,6 +18,7 @@ from moray_worker.scheduling.sequence import SequenceState
 
 LEAST_GAIN = 16  # Fewer tokens than this are not worth a snapshot, or a wait.
 INTERVAL = 4096
+_LONGEST_TAIL = 2 * INTERVAL  # Of a prompt, after the last snapshot within it, however large a step may be.
 
 _AT_A_FORK = 2 * LIKELY
 _AT_PROMPT_END = LIKELY / 2
@@ -131,6 +132,8 @@ class PrefixCache:
             return end
         chances, known = self._places_worth_a_cut(sequence, claim), claim.node.depth
         end = min(end, known, *chances)
+        if self._has_state and end - start > _LONGEST_TAIL and (end in chances or end >= known - 1):
+            end -= (end - start) % _LONGEST_TAIL or _LONGEST_TAIL
         if end == known and end - start > 1:  # Decode rows do not keep their hidden state.
             claim.output_at = end
         gain = end - claim.last_snapshot
