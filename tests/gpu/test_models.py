@@ -1,5 +1,8 @@
 """Whole models on the kernels, through the engine."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 
@@ -99,6 +102,13 @@ def test_real_widths_match_float32(tmp_path, name):
     assert_kernels_match(tmp_path, *texts, exact_device=GPU, load_format="dummy")
 
 
+def bytes_of_loading(name):
+    checkpoint = open_checkpoint(REAL_CONFIGS / name, weights=False)
+    model = load_model(checkpoint, CudaOperations(KernelOptions(), GPU), Group(), load_format="dummy")
+    torch.cuda.empty_cache()
+    return model.weight_bytes, torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
+
+
 @pytest.mark.parametrize(
     "name, bytes_on_disk",
     [
@@ -113,15 +123,13 @@ def test_weights_take_little_more_than_on_disk(name, bytes_on_disk):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 1.15 * bytes_on_disk:
         pytest.skip("the card is too small")
-    before = torch.cuda.memory_reserved()
-    torch.cuda.reset_peak_memory_stats()
-    checkpoint = open_checkpoint(REAL_CONFIGS / name, weights=False)
-    model = load_model(checkpoint, CudaOperations(KernelOptions(), GPU), Group(), load_format="dummy")
-    peak = (torch.cuda.max_memory_reserved() - before) / bytes_on_disk
-    torch.cuda.empty_cache()
-    held = (torch.cuda.memory_reserved() - before) / bytes_on_disk
+    # In this process, the weights would also fill the gaps that earlier tests left in torch's segments.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        counted, held, peak = (
+            each / bytes_on_disk for each in process.submit(bytes_of_loading, name).result()
+        )
     print(f"{name}: holds {held:.3f} and peaks at {peak:.3f} times its size on disk")
-    assert model.weight_bytes / bytes_on_disk <= held <= 1.1 and peak <= 1.3
+    assert counted <= held <= 1.1 and peak <= 1.3
 
 
 @pytest.mark.whole_gpu
