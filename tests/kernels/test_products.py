@@ -407,5 +407,6 @@ def test_a_size_first_met_in_a_capture_is_guessed_then_and_timed_later(tmp_path,
     assert not list(tmp_path.iterdir())
     for results in (guessed, step()):
         assert_close(torch.cat(results), torch.cat(expected), 2**-5)
-    (file,) = tmp_path.glob("tuning/*.json")
-    assert sorted(key.split()[0] for key in json.loads(file.read_text())) == ["product", "up"]
+    (file,) = tmp_path.glob("tuning/*.jsonl")
+    keys = [key for line in file.read_text().strip().splitlines() for key in json.loads(line)]
+    assert sorted(key.split()[0] for key in keys) == ["product", "up"]

@@ -45,6 +45,8 @@ def test_times_of_another_build_or_of_other_candidates_are_not_used():
     changed, more = {"slow": 1.0, "fast": 2.0}, TIMES | {"new": 1.0}
     assert Scripted("another build").ask(times=changed) == changed
     assert Scripted().ask(times=more) == more
+    later = Scripted()
+    assert (later.ask(times=more), later.measurements) == (more, 0)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,18 @@ def test_a_damaged_file_is_rebuilt(cache, damage):
     (file,) = cache.iterdir()
     file.write_bytes(damage)
     assert Scripted().ask() == TIMES
-    assert json.loads(file.read_text()) == {"shape": TIMES}
+    later = Scripted()
+    assert (later.ask(), later.measurements) == (TIMES, 0)
+
+
+def test_a_new_choice_costs_one_line_and_a_torn_line_loses_no_other(cache):
+    Scripted().ask("one")
+    (file,) = cache.iterdir()
+    file.write_bytes(before := file.read_bytes() + b'\n{"torn": {"sl')
+    Scripted().ask("other")
+    assert file.read_bytes() == before + b'\n{"other": {"slow": 9.0, "fast": 4.5}}'
+    later = Scripted()
+    assert (later.ask("one"), later.ask("other"), later.measurements) == (TIMES, TIMES, 0)
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cache):

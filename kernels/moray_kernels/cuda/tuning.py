@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import statistics
 from collections.abc import Callable, Collection, Mapping
 
@@ -77,7 +76,7 @@ class Tuner:
     def __init__(self, card: Card) -> None:
         self._card = card
         self._file = (
-            cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.json"
+            cache_folder() / "tuning" / f"{hashlib.sha256(card.fingerprint.encode()).hexdigest()[:16]}.jsonl"
         )
         self._times = self._read()
         self.stopped = False
@@ -97,7 +96,7 @@ class Tuner:
         if not self.knows(key, names):
             assert not self.stopped, f"{key} would have to be timed"
             self._times[key] = self._measure(prepare())
-            self._write()
+            self._append(key)
         _log.debug("%s: %s", key, sorted(self._times[key].items(), key=lambda each: each[1]))
         return self._times[key]
 
@@ -116,15 +115,18 @@ class Tuner:
             return times | _median_times(finalists, ballast, _FINAL_REPEATS)
 
     def _read(self) -> dict[str, dict[str, float]]:
-        try:
-            stored = json.loads(self._file.read_text("utf-8"))
-            return {key: times for key, times in stored.items() if all(0 < t < 1e9 for t in times.values())}
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-            return {}  # missing or damaged: measure again
+        """What is missing or damaged is measured again."""
+        known: dict[str, dict[str, float]] = {}
+        with contextlib.suppress(OSError), self._file.open("rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+                    stored = json.loads(line).items()
+                    known |= {key: times for key, times in stored if all(0 < t < 1e9 for t in times.values())}
+        return known
 
-    def _write(self) -> None:
+    def _append(self, key: str) -> None:
+        """All models share the file, so it is never rewritten. The line break ends any torn line before."""
         with contextlib.suppress(OSError):  # a read-only cache only costs the next start some time
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._file.with_suffix(f".{os.getpid()}.{id(self)}")
-            draft.write_text(json.dumps(self._read() | self._times, indent=1))
-            draft.replace(self._file)
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write("\n" + json.dumps({key: self._times[key]}))
