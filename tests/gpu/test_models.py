@@ -123,7 +123,7 @@ def test_weights_take_little_more_than_on_disk(name, bytes_on_disk):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 1.15 * bytes_on_disk:
         pytest.skip("the card is too small")
-    # In this process, the weights would also fill the gaps that earlier tests left in torch's segments.
+    # In this process, the figure would depend on what earlier tests have loaded.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         counted, held, peak = (
             each / bytes_on_disk for each in process.submit(bytes_of_loading, name).result()

@@ -18,11 +18,8 @@ class Table:
     """Plain or integer weights. `Weights.dequantize` would do, but takes twice the launches."""
 
     def __init__(self, weights: Weights, operations: Operations) -> None:
-        self.values, self._dtype, self._take = (
-            weights.values.contiguous(),
-            operations.options.dtype,
-            operations.take,
-        )
+        self.values = weights.values.contiguous()
+        self._dtype, self._take = operations.options.dtype, operations.take
         self._scales, self._offsets = (
             None if tensor is None else tensor.float().contiguous()
             for tensor in (weights.scales, weights.offsets)

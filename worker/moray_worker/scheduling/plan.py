@@ -136,7 +136,7 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._sections: Sections[list[int]] = Sections(*[[] for _ in range(_SECTION_COUNT)])
         self._top_logprobs = 0
-        self._has_top_p = self._is_greedy = False
+        self._has_top_p = False
         self._width = 1
 
     def admit(self, slot: int, length: int, sampling: Sampling) -> None:
@@ -191,7 +191,9 @@ class PlanBuilder:
             sections.prefill_rows.extend((slot, tokens, len(token_ids), start, start > 0))
             tokens += len(token_ids)
         self._add_tokens(prefill)
-        self._add_sampling([row for rows in (decode, prefill, recalled) for row in rows if row.samples])
+        sampled = [row for rows in (decode, prefill, recalled) for row in rows if row.samples]
+        self._add_sampling(sampled)
+        is_greedy = not sections.whole_rows and all(row.is_greedy for row in sampled)
 
         capacity = pad(Capacity(tokens, decode_rows, len(prefill), width))
         sections.token_ids.extend([0] * (capacity.tokens - tokens))
@@ -199,14 +201,7 @@ class PlanBuilder:
         sections.prefill_rows.extend((0, tokens, 0, 0, False) * (capacity.prefill_rows - len(prefill)))
         sampling = len(sections.sample_indices), sampling_decodes
         sections.sample_indices.extend([0] * (capacity.rows - sampling[0]))
-        words = [
-            number & _NUMBER_MASK,
-            width,
-            *sampling,
-            self._top_logprobs,
-            self._has_top_p,
-            self._is_greedy,
-        ]
+        words = [number & _NUMBER_MASK, width, *sampling, self._top_logprobs, self._has_top_p, is_greedy]
         words += map(len, sections)
         for section in sections:
             words += _PADDINGS[len(words) % 4]
@@ -234,4 +229,3 @@ class PlanBuilder:
                 sections.whole_rows.append(number)
             elif row.has_top_p:
                 self._has_top_p = True
-        self._is_greedy = not sections.whole_rows and all(row.is_greedy for row in rows)

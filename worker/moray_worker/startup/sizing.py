@@ -113,18 +113,15 @@ def plan_memory(
     least_pools = (slots + 1) * plan.slot_bytes + (pages + 1) * plan.page_bytes
     room = plan.cache_bytes - _GPU_WORKSPACE_BYTES - least_pools
     # Half, since a step's bytes are an estimate, and larger pools are of use too.
-    defaults, shortlist = _shrunk_defaults(step_bytes, room // 2), shards[0].vocabulary.shortlist_bytes
-    if step_bytes(_ROOMY_DEFAULTS) - step_bytes(defaults) + shortlist < _SHARE_FOR_SPEED * (
-        room - step_bytes(defaults)
-    ):
-        defaults = _ROOMY_DEFAULTS
-    else:
-        shortlist = 0
+    lean, shortlist_bytes = _shrunk_defaults(step_bytes, room // 2), shards[0].vocabulary.shortlist_bytes
+    lean_bytes, roomy_bytes = step_bytes(lean), step_bytes(_ROOMY_DEFAULTS) + shortlist_bytes
+    is_roomy = roomy_bytes - lean_bytes < _SHARE_FOR_SPEED * (room - lean_bytes)
+    defaults, working_bytes = (_ROOMY_DEFAULTS, roomy_bytes) if is_roomy else (lean, lean_bytes)
     return replace(
         plan,
         wanted=wanted_limits(settings, defaults, checkpoint.max_positions),
-        working_bytes=step_bytes(defaults) + shortlist + _GPU_WORKSPACE_BYTES,
-        shortlists=shortlist > 0,
+        working_bytes=working_bytes + _GPU_WORKSPACE_BYTES,
+        shortlists=is_roomy and shortlist_bytes > 0,
     )
 
 

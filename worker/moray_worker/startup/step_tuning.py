@@ -19,10 +19,12 @@ _CONTEXT = 1028  # Attention is split as in a chat, and no state is written.
 def tune_small_steps(runner: Runner, progress: Progress) -> None:
     """Empty rows would do too little, so these take real slots and pages, which are all free."""
     context = min(_CONTEXT, runner.limits.max_model_len - runner.limits.widest)
+    if context < 0:
+        return
     pages = runner.model_pass.page_table[1 : 1 + _MOST_TOKENS, : pages_for(context + runner.limits.widest)]
     pages.copy_(torch.arange(pages.numel()).view_as(pages) % runner.limits.pages + 1)
     for capacity in reversed(runner.limits.capacities):  # Sizes share choices, and the fullest should decide.
-        if capacity.tokens <= _MOST_TOKENS and not capacity.prefill_rows and context >= 0:
+        if capacity.tokens <= _MOST_TOKENS and not capacity.prefill_rows:
             progress("tuning small steps", 1 - capacity.tokens / _MOST_TOKENS)
             torch.cuda.empty_cache()  # The trials' graphs cannot use what torch has cached.
             with runner.group.alone():

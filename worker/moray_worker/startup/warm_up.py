@@ -32,7 +32,10 @@ def padding_plan(
     builder.map_pages(0, 0, [0])
     if capacity and capacity.width > 1:
         builder.widen(capacity.width, [0] * decode_rows * (DRAFTING_WORDS + 1))  # With one guess.
-    decode = [Row(0, 0, [0], True, logprobs, row < whole_rows, True, True) for row in range(decode_rows)]
+    decode = [
+        Row(0, 0, [0], True, logprobs, row < whole_rows, has_top_p=True, is_greedy=True)
+        for row in range(decode_rows)
+    ]
     prefill = [Row(0, position, [0] * n, True, logprobs, targets=[0] * scored) for n in prefill_lengths]
     return builder.build(0, decode, prefill, pad=lambda size: capacity or size)
 
