@@ -97,10 +97,10 @@ class Contest:
 
     def _met_by(self, step: Callable[[], object]) -> dict[Key, _Choice[Any]]:
         """These change with each decision, since some ways have choices of their own."""
-        step()  # Timing a new choice meets others, which the step may not.
-        self._met = {}
+        known, self._met = len(self._choices), {}
         step()
-        return dict(self._met)
+        # Timing a new choice meets others, which the step may not.
+        return dict(self._met) if len(self._choices) == known else self._met_by(step)
 
     def _decide(self, key: str, choice: _Choice[Way], step: Callable[[], object]) -> None:
         def trial(way: Way) -> None:

@@ -29,3 +29,17 @@ def test_a_step_of_falcon_reads_every_matrix_but_the_embedding(tmp_path):
     embedding = 4 * model.vocab_size * model.hidden_size
     dense = sum(cost.moved_bytes for cost in costs if cost.part == "dense")
     assert dense == pytest.approx(model.weight_bytes - embedding, rel=0.02)
+
+
+def test_only_a_lone_greedy_row_reads_the_heads_coarse_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("moray_worker.layers.vocabulary._FEWEST_SHORTLISTED_WEIGHTS", 0)
+    model = load_on_cpu(write_checkpoint(tmp_path, "gpt-oss"), Group())
+
+    def bytes_a_weight(rows, is_greedy):
+        head, _ = model.vocabulary.costs(rows, is_greedy)
+        return head.moved_bytes / (model.vocabulary.padded_size * model.hidden_size)
+
+    assert bytes_a_weight(1, True) == 4
+    model.vocabulary.shortlist()
+    assert (bytes_a_weight(2, True), bytes_a_weight(1, False)) == (4, 4)
+    assert 1 < bytes_a_weight(1, True) < 1.25

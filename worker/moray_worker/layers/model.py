@@ -124,11 +124,11 @@ class Model:
             page_stacks=page_stacks,
         )
 
-    def costs(self, rows: int, context: int) -> Iterator[Cost]:
+    def costs(self, rows: int, context: int, is_greedy: bool = False) -> Iterator[Cost]:
         """Of one decode step on this rank."""
         for block in self.blocks:
             yield from block.body.costs(rows, context)
-        yield from self.vocabulary.costs(rows)
+        yield from self.vocabulary.costs(rows, is_greedy)
 
     def forward(
         self, token_ids: Tensor, batch: Batch, caches: Caches, wanted: Tensor | None = None

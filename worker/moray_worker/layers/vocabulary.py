@@ -51,6 +51,7 @@ class Vocabulary:
                 Weights(WeightFormat.DENSE, self._table.values[: shard.padded_rows])
             )
         self.greedy_head: GreedyHead | None = None
+        self._shortlist_bytes = shard.shortlist_bytes
         rows = torch.full((shard.size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
         self._row_of_token = rows.to(reader.operations.device)
@@ -59,8 +60,11 @@ class Vocabulary:
         """Makes `greedy_head`."""
         self.greedy_head = self._operations.greedy_head(self._head, len(self.own_tokens))
 
-    def costs(self, rows: int) -> list[Cost]:
-        return [*product_costs(rows, self._head), Cost("sampling", 4 * rows * self.own_padded_size)]
+    def costs(self, rows: int, is_greedy: bool) -> list[Cost]:
+        (head,) = product_costs(rows, self._head)
+        if self.greedy_head and is_greedy and rows == 1:
+            head = head._replace(moved_bytes=self._shortlist_bytes)
+        return [head, Cost("sampling", 4 * rows * self.own_padded_size)]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._group.all_reduce(self._own_embedding(token_ids))

@@ -155,16 +155,16 @@ MORAY_INLINE int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 
 // The compiler would rather compute an address again in each turn of a loop than keep it; it cannot see through this.
 MORAY_INLINE uint32_t kept_in_register(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
 
-// Over a block of whole warps; all threads get the result. Zero must be neutral for `combine`.
+// Over a block of whole warps; all threads get the result.
 template <typename T, typename Operation = Sum>
-MORAY_INLINE T reduce_block(T value, Operation combine = {}) {
+MORAY_INLINE T reduce_block(T value, Operation combine = {}, T neutral = T{0}) {
   __shared__ T of_warp[32];
   const int lane = threadIdx.x % 32;
   value = reduce_lanes(value, combine);
   __syncthreads();  // an earlier call may still be reading
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return reduce_lanes(lane < blockDim.x / 32 ? of_warp[lane] : T{0}, combine);
+  return reduce_lanes(lane < blockDim.x / 32 ? of_warp[lane] : neutral, combine);
 }
 
 // Philox 4x32 (Salmon et al., 2011).

@@ -38,10 +38,7 @@ __global__ void __launch_bounds__(kPartThreads) shortlist_bound_kernel(Arguments
   for (int row = first; row < p.rows; row += kParts * kPartThreads) {
     bar = fmaxf(bar, p.logits[row] - length * p.radii[row]);
   }
-  __shared__ float of_warp[kPartThreads / 32];
-  of_warp[threadIdx.x / 32] = reduce_lanes(bar, Max{});
-  __syncthreads();
-  bar = reduce_lanes(of_warp[threadIdx.x % (kPartThreads / 32)], Max{});
+  bar = reduce_block(bar, Max{}, -INFINITY);
   if (threadIdx.x == 0) p.bounds->bars[blockIdx.x] = bar;
   if (threadIdx.x == 0 && blockIdx.x == 0) p.bounds->length = length;
 }

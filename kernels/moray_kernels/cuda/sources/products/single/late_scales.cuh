@@ -1,4 +1,4 @@
-// Four-bit integers by a single token, with half the arithmetic: the scales meet the sums, and not the weights.
+// Four-bit integers by a single token, with less arithmetic: the scales meet the sums, and not the weights.
 //
 // A lone token leaves seven columns of the B operand spare. So each 32 inputs of a group get a column, which is zero
 // elsewhere, and their sums stay apart. A masked code is already a bfloat16, of 2^-133 times its value.
