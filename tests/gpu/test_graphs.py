@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import socket
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -75,7 +75,8 @@ def on_two_ranks(work, folder):
         plans = manager.Queue()
         first, second = (processes.submit(partial(on_rank, work, folder, plans, rank)) for rank in range(2))
         first.add_done_callback(lambda _: [plans.put(None) for _ in range(3)])  # Even if it failed.
-        second.result()
+        for rank in as_completed((first, second)):  # The first error is the cause of the other.
+            rank.result()
         return first.result()
 
 
