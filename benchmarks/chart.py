@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 def read_results(page: str) -> list[Result]:
     """The rows that have a figure for both servers, from the first table that has a column for each."""
-    lines = [[cell.strip(" *`†") for cell in line.strip().split("|")[1:-1]] for line in page.splitlines()]
+    lines = [[cell.strip(" *`") for cell in line.strip().split("|")[1:-1]] for line in page.splitlines()]
     wanted = ("Model", "Row", "Moray", "vLLM")
     start = next((at for at, cells in enumerate(lines) if set(wanted) <= set(cells)), None)
     if start is None:
