@@ -75,7 +75,7 @@ def test_a_shortlisted_head_draws_the_whole_heads_tokens(tmp_path):
     if torch.cuda.mem_get_info()[1] < 40e9:
         pytest.skip("the card has no memory to spare")
     engine = start_engine(settings)
-    assert isinstance(engine.runner.model.vocabulary.greedy_head, Shortlist)
+    assert isinstance(engine.runner.model.vocabulary.greedy_head(1, is_greedy=True), Shortlist)
     shortlisted, whole = (
         [generate(engine, [Request(0, random_prompt(n), 3, sampling)])[0].tokens for n in range(1, 21)]
         for sampling in (Sampling(), Sampling(logprobs=0))

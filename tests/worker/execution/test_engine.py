@@ -43,7 +43,7 @@ def test_scheduler_and_kernels_agree_on_the_page_size():
 def test_only_a_lone_row_that_needs_just_its_largest_logit_is_shortlisted(hybrid, samplings, shortlisted):
     requests = [Request(i, random_prompt(5), 3, Sampling(**each)) for i, each in enumerate(samplings)]
     vocabulary = hybrid.engine.runner.model.vocabulary
-    with patch.object(vocabulary, "greedy_head", Mock(wraps=vocabulary.own_logits)) as head:
+    with patch.object(vocabulary, "_greedy_head", Mock(wraps=vocabulary.own_logits)) as head:
         generate(with_limits(hybrid.engine), requests)
     assert head.call_count == shortlisted
 

@@ -130,13 +130,17 @@ class Sampling(BaseModel):
     """Lower goes first among those that wait, on a server with --scheduling-policy priority."""
 
     @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
+
+    @property
     def has_top_p(self) -> bool:
-        return self.temperature > 0 and self.top_p < 1
+        return not self.is_greedy and self.top_p < 1
 
     @property
     def has_large_top_k(self) -> bool:
         """Too large for ranks to draw from their own shares of the logits."""
-        return self.temperature > 0 and self.top_k > _MOST_SHARDED_TOP_K
+        return not self.is_greedy and self.top_k > _MOST_SHARDED_TOP_K
 
     @property
     def penalises(self) -> bool:

@@ -59,8 +59,8 @@ class Runner:
         if not len(hidden):
             return None
         vocabulary = self.model.vocabulary
-        greedy_head = vocabulary.greedy_head if plan.is_greedy and len(hidden) == 1 else None
-        logits = (greedy_head or vocabulary.own_logits)(hidden, self._own_logits[: len(hidden)])
+        head = vocabulary.greedy_head(len(hidden), plan.is_greedy) or vocabulary.own_logits
+        logits = head(hidden, self._own_logits[: len(hidden)])
         if self._split:
             logits = self._split.gather(logits, self._words[plan.spans.whole_rows])
         if plan.lengths.logprob_rows and self.group.rank == 0:

@@ -51,7 +51,7 @@ def profile_decode(
     launches = profiling.trace(lambda: time_decode(engine, rows, context, _PROFILED_STEPS, sampling))
     ceilings = profiling.measure_ceilings(device)
     floors = dict.fromkeys(profiling.PARTS, 0.0)
-    for cost in engine.runner.model.costs(rows, context, is_greedy=not sampling.temperature):
+    for cost in engine.runner.model.costs(rows, context, sampling.is_greedy):
         floors[cost.part] += ceilings.least_seconds(cost.moved_bytes, cost.flops)
     seconds = profiling.seconds_by_part(launches, _PROFILED_STEPS)
     return {part: (seconds[part], floors[part]) for part in profiling.PARTS}

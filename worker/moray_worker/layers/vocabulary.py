@@ -50,19 +50,22 @@ class Vocabulary:
             self._head = reader.operations.prepare(
                 Weights(WeightFormat.DENSE, self._table.values[: shard.padded_rows])
             )
-        self.greedy_head: GreedyHead | None = None
+        self._greedy_head: GreedyHead | None = None
         self._shortlist_bytes = shard.shortlist_bytes
         rows = torch.full((shard.size,), len(self._table.values) - 1, dtype=torch.int32)
         rows[shard.tokens.start : shard.tokens.stop] = torch.arange(len(shard.tokens))
         self._row_of_token = rows.to(reader.operations.device)
 
     def shortlist(self) -> None:
-        """Makes `greedy_head`."""
-        self.greedy_head = self._operations.greedy_head(self._head, len(self.own_tokens))
+        self._greedy_head = self._operations.greedy_head(self._head, len(self.own_tokens))
+
+    def greedy_head(self, rows: int, is_greedy: bool) -> GreedyHead | None:
+        """What may stand in for `own_logits` in such a step, once there is a shortlist."""
+        return self._greedy_head if is_greedy and rows == 1 else None
 
     def costs(self, rows: int, is_greedy: bool) -> list[Cost]:
         (head,) = product_costs(rows, self._head)
-        if self.greedy_head and is_greedy and rows == 1:
+        if self.greedy_head(rows, is_greedy):
             head = head._replace(moved_bytes=self._shortlist_bytes)
         return [head, Cost("sampling", 4 * rows * self.own_padded_size)]
 

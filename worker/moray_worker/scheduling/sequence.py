@@ -30,7 +30,7 @@ class SequenceState:
         self.logprobs = request.sampling.logprobs  # Read twice a step, and a pydantic field is slow.
         whole_logits = request.adjusts or request.sampling.has_large_top_k
         # As a plan's `Row` has them.
-        self.draw = self.logprobs, whole_logits, request.sampling.has_top_p, not request.sampling.temperature
+        self.draw = self.logprobs, whole_logits, request.sampling.has_top_p, request.sampling.is_greedy
         self.held = False  # It gets no row, since its next mask is not known yet.
         self.ended = False
 
