@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from moray_kernels.cuda.build import SOURCES, build
 
-sources, formats = set(SOURCES.rglob("*.cu")), sorted(SOURCES.glob("products/formats/*.cu"))
-# The weight formats take most of the time. The last two targets have the same code, so they share them out.
-targets = {"sm_90a": sources, "sm_80": sources - set(formats[1::2]), "sm_120": sources - set(formats[::2])}
+sources = sorted(SOURCES.rglob("*.cu"))
+# An RTX 50 runs an A100's code, but for attention, where it has an instruction that widens FP8.
+targets = {"sm_90a": sources, "sm_80": sources, "sm_120": sorted(SOURCES.glob("attention/*.cu"))}
 with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
     for job in [pool.submit(build, source, target) for target, own in targets.items() for source in own]:
         job.result()
