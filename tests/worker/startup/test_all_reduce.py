@@ -45,19 +45,20 @@ def choices(monkeypatch, size=2, fault=None, slow_from=10**6):
         own.exchange = StandIn(group, most_tokens, fault, slow_from)
         return own.exchange
 
-    def seconds_in_graph(call):
+    def time_in_graph(call):
         if call.func != own.exchange.add_rms_norm:
-            return 8e-6
-        return 9e-6 if len(call.args[0]) >= own.exchange.slow_from else 3e-6
+            return 8e-6, f"NCCL's, of {len(call.args[1])}"
+        return 9e-6 if len(call.args[0]) >= own.exchange.slow_from else 3e-6, "the exchange's"
 
     def run(group):
         all_reduce.choose_all_reduce(group, OPERATIONS, WIDTH)
         if group.exchange:
             assert (group.exchange.patience_seconds, group.exchange.traps) == (600, True)
+        assert group.held_graph == (None if fault else "NCCL's, of 1")
         return group.all_reduce_method
 
     monkeypatch.setattr(all_reduce, "connect", connect)
-    monkeypatch.setattr(all_reduce, "seconds_in_graph", seconds_in_graph)
+    monkeypatch.setattr(all_reduce, "time_in_graph", time_in_graph)
     with capture_logs() as logs:
         return on_ranks(size, run), logs
 

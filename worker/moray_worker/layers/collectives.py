@@ -45,6 +45,9 @@ class Group:
         self.size = size
         self.exchange: Exchange | None = None
         """The start sets it, alike on every rank."""
+        self.held_graph: torch.cuda.CUDAGraph | None = None
+        """Once NCCL's last graph is freed, it stops ordering its network work behind that already queued,
+        and the ranks can wait for each other for ever. So whoever first captures it leaves a graph here."""
         self._is_alone = False
         self._gloo = gloo
         self._nccl_store = nccl_store

@@ -67,10 +67,12 @@ class _Trial:
 
     def microseconds(self, tokens: int) -> list[float]:
         """Over peer memory and by NCCL, each with its norm, on the slowest rank."""
-        term, residual = self._numbers(tokens, seed=1), self._numbers(tokens, seed=2)
-        ways = self._exchange.add_rms_norm, partial(self._group.add_rms_norm, self._operations)
-        seconds = [seconds_in_graph(partial(way, term, residual, self._weight, _EPSILON)) for way in ways]
-        return (1e6 * self._group.all_reduce(torch.tensor(seconds, device="cpu"), "max")).tolist()
+        group = self._group
+        inputs = self._numbers(tokens, seed=1), self._numbers(tokens, seed=2), self._weight, _EPSILON
+        own, _ = time_in_graph(partial(self._exchange.add_rms_norm, *inputs))
+        by_nccl, graph = time_in_graph(partial(group.add_rms_norm, self._operations, *inputs))
+        group.held_graph = group.held_graph or graph
+        return (1e6 * group.all_reduce(torch.tensor([own, by_nccl], device="cpu"), "max")).tolist()
 
     def _compare(self, term: Tensor, residual: Tensor, expected: tuple[Tensor, Tensor]) -> None:
         actual = self._exchange.add_rms_norm(term, residual, self._weight, _EPSILON)
@@ -85,7 +87,8 @@ class _Trial:
         return eighths.to(self._operations.options.dtype) / 8
 
 
-def seconds_in_graph(call: Callable[[], object]) -> float:
+def time_in_graph(call: Callable[[], object]) -> tuple[float, torch.cuda.CUDAGraph]:
+    """A call's seconds, and the graph that timed it."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _REPLAYS)]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -97,4 +100,4 @@ def seconds_in_graph(call: Callable[[], object]) -> float:
             graph.replay()
             mark.record()
     torch.cuda.synchronize()
-    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1000 / _CHAINED
+    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1000 / _CHAINED, graph
