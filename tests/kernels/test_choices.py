@@ -10,7 +10,9 @@ import tvm_ffi
 
 from moray_kernels import KernelError, KernelOptions, MambaShape
 from moray_kernels.cuda import build, packing, tiles
-from moray_kernels.cuda.mamba import every_step_updates
+from moray_kernels.cuda.mamba import MambaKernels, every_step_updates
+from moray_kernels.cuda.recurrence import CacheUses
+from moray_kernels.cuda.updates import Update
 from tests.kernels.inputs import FALCON_MAMBA, NEMOTRON_MAMBA
 
 
@@ -45,6 +47,18 @@ def test_auto_defers_or_else_considers_every_algorithm_that_can_run():
 def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remedy):
     with pytest.raises(KernelError, match=remedy):
         algorithms(shape, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "longer_takes", "run_rows"),
+    [(32, 136.4, 256), (512, 139, 256), (32, 145, 128), (16, 136.4, 128)],
+)
+def test_from_32_rows_a_near_tie_goes_to_the_longer_run(rows, longer_takes, run_rows):
+    times = {Update("deferred", 64, 2): 136.0, Update("deferred", 128, 2, 256): longer_takes}
+    tuner = SimpleNamespace(times=lambda *_: {repr(way): time for way, time in times.items()})
+    kernels = MambaKernels(None, tuner, KernelOptions(), CacheUses())
+    kernels.ways = lambda shape, width: list(times)
+    assert kernels.choose(NEMOTRON_MAMBA)[1, rows].run_rows == run_rows
 
 
 HOPPER, A100, RTX_4090 = (True, 228), (False, 164), (False, 100)

@@ -215,8 +215,8 @@ class RecurrentKernels(ABC, Generic[Shape, Layer]):
         state = f"{options.state_dtype} {options.rounding_rounds} {options.drafts} {shape}"
         key = f"ssu {options.mamba_backend} {options.ssu_algorithm} {state} {rows} by {width}"
         times = self._tuner.times(key, ways, lambda: self._trials(shape, ways, width, rows))
-        # Longer runs take fewer instructions, which tells when full batches keep the card at its power limit.
-        bound = min(times.values()) * (_NEAR_TIE if rows >= 128 else 1)
+        # Longer runs take fewer blocks and instructions, which tells within a step and at the power limit.
+        bound = min(times.values()) * (_NEAR_TIE if rows >= 32 else 1)
         tied = [name for name in ways if times[name] <= bound]
         return ways[min(tied, key=lambda name: (-ways[name].run_rows, times[name]))]
 
