@@ -56,7 +56,7 @@ def test_a_combination_that_cannot_work_names_one_that_can(shape, options, remed
 def test_from_32_rows_a_near_tie_goes_to_the_longer_run(rows, longer_takes, run_rows):
     times = {Update("deferred", 64, 2): 136.0, Update("deferred", 128, 2, 256): longer_takes}
     tuner = SimpleNamespace(times=lambda *_: {repr(way): time for way, time in times.items()})
-    kernels = MambaKernels(None, tuner, KernelOptions(), CacheUses())
+    kernels = MambaKernels(SimpleNamespace(device="cpu"), tuner, KernelOptions(), CacheUses())
     kernels.ways = lambda shape, width: list(times)
     assert kernels.choose(NEMOTRON_MAMBA)[1, rows].run_rows == run_rows
 
