@@ -46,8 +46,8 @@ class Group:
         self.exchange: Exchange | None = None
         """The start sets it, alike on every rank."""
         self.held_graph: torch.cuda.CUDAGraph | None = None
-        """Once NCCL's last graph is freed, it stops ordering its network work behind that already queued,
-        and the ranks can wait for each other for ever. So whoever first captures it leaves a graph here."""
+        """From the all-reduce's trial. By its source, NCCL stops keeping its network work in order once its
+        last graph is freed, and the ranks can then wait for each other for ever."""
         self._is_alone = False
         self._gloo = gloo
         self._nccl_store = nccl_store
