@@ -10,7 +10,7 @@ from functools import cached_property
 from moray_coordinator.chat.conversation import Conversation
 from moray_coordinator.chat.dialect import Dialect
 from moray_coordinator.chat.tool_schemas import Rigour, arguments_grammar, rigours_for
-from moray_coordinator.errors import InvalidRequest
+from moray_coordinator.errors import GenerationFailed, InvalidRequest
 from moray_coordinator.text import grammar_check
 from moray_coordinator.text.grammar import Constraint, GrammarBuilder
 from moray_worker.contract.confinement import HEADER, ForkServer, Frame
@@ -59,6 +59,8 @@ class GrammarWriter:
         try:
             verdict = self._verdicts.pop(key, None) or await self._check(draft)
         except (asyncio.IncompleteReadError, ConnectionError):
+            if not self._forks.is_serving:
+                raise GenerationFailed("the process that checks grammars failed; see the log") from None
             return Frame(grammar_check.PROBLEM, 0, b"it is too deep, or takes too much time or memory")
         if len(verdict.payload) <= _MOST_REMEMBERED_BYTES:
             self._verdicts[key] = verdict

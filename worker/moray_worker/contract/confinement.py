@@ -54,6 +54,13 @@ class ForkServer:
         ours.setblocking(False)
         return ours
 
+    @property
+    def is_serving(self) -> bool:
+        """It has started, and lives. Only then can a job's death be the fault of its input."""
+        poller = select.poll()
+        poller.register(self._control, select.POLLIN)
+        return [events for _, events in poller.poll(0)] == [select.POLLIN]
+
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         self._control.settimeout(_HANDOVER_SECONDS)
@@ -118,6 +125,7 @@ class Job:
 def serve_forks(work: Callable[[Job], None]) -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     signal.signal(signal.SIGCHLD, _reap)
+    control.shutdown(socket.SHUT_WR)  # `is_serving` sees this as readable, and a death as a hang-up.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from moray_worker.contract.confinement import ForkServer
 from moray_worker.contract.request import Ending, Reason, Request
-from moray_worker.execution.grammars.matcher import GrammarJob, Matcher, wait_for_masks
+from moray_worker.execution.grammars.matcher import SERVER_FAULT, GrammarJob, Matcher, wait_for_masks
 from moray_worker.scheduling.scheduler import Scheduler
 
 _MOST_REQUESTS_IN_A_JOB = 128
@@ -84,6 +84,8 @@ class Grammars:
             self.cancel(matcher.id)  # It has ended.
         elif matcher.problem is not None:
             self.cancel(matcher.id)
+            if matcher.problem == SERVER_FAULT:
+                return Ending(matcher.id, Reason.FAILED, SERVER_FAULT)
             return Ending(matcher.id, Reason.REFUSED, f"its grammar cannot be used: {matcher.problem}")
         elif sequence is None:
             if matcher.is_answered:
