@@ -99,6 +99,13 @@ def test_defaults_come_from_generation_config(folder):
         validate(folder)
 
 
+@pytest.mark.parametrize("text", ["[" * 9 + "]" * 9, json.dumps([""] * 8), "[1e1,0.1,1.1e1,{},true,[[]]]"])
+def test_the_densest_json_is_not_too_short_to_be_counted(monkeypatch, text):
+    monkeypatch.setattr(json_values, "MAX_COSTLY_VALUES", 8)
+    with pytest.raises(InvalidRequest, match="holds over 8"):
+        json_values.parse_json("body", text)
+
+
 def test_values_are_counted_before_parsing_and_strings_hide_none(monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr(json_values, "_WINDOW", 7)
