@@ -68,10 +68,10 @@ def test_a_loop_with_time_to_spare_wakes_every_stream_for_every_token():
     assert max(held[-256 * 40 :]) < 0.013
 
 
-@pytest.mark.parametrize("wake_seconds", [0.00004, 0.00005, 0.00007])
+@pytest.mark.parametrize("wake_seconds", [0.00005, 0.00006, 0.00007])
 def test_tokens_gather_only_enough_to_leave_the_loop_time_for_other_work(wake_seconds):
     held = hold_times(streams=256, steps=200, step_seconds=0.013, wake_seconds=wake_seconds)
-    assert 0.55 < len(held) * wake_seconds / (200 * 0.013) < 0.65
+    assert 0.75 < len(held) * wake_seconds / (200 * 0.013) < 0.85
 
 
 def test_many_streams_get_several_tokens_a_wake_and_none_waits_50_ms():

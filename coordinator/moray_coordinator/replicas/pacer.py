@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 HOLD_SECONDS = 0.045
 LEAST_WAKES_PER_SECOND = 4000
-_BUSY_SHARE = 0.6  # Of the loop's time. Past it, new calls and replicas' updates begin to queue.
+_BUSY_SHARE = 0.8  # Of the loop's time. Past it, new calls and replicas' updates begin to queue.
 _LOAD_WINDOW_SECONDS = 0.1
 _TICK_SECONDS = 0.001
 _BURST = 16
