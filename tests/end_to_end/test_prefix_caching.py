@@ -142,6 +142,9 @@ def test_samples_share_their_prompt_and_metrics_count_the_hits(server):
     def counts():
         return [metric(server, f"vllm:prefix_cache_{name}_total") for name in ("queries", "hits")]
 
+    # Metrics come by heartbeat. Only a fall to zero shows that one is newer than the reset.
+    complete(server, random_prompt(53))
+    wait_until(lambda: metric(server, "moray:prefix_snapshots"))
     http(server, "/reset_prefix_cache", {})
     wait_until(lambda: not metric(server, "moray:prefix_snapshots"))
     queries, hits = counts()
