@@ -13,7 +13,7 @@ from moray_coordinator.chat.tool_schemas import Rigour, arguments_grammar, rigou
 from moray_coordinator.errors import GenerationFailed, InvalidRequest
 from moray_coordinator.text import grammar_check
 from moray_coordinator.text.grammar import Constraint, GrammarBuilder
-from moray_worker.contract.confinement import HEADER, ForkServer, Frame
+from moray_worker.contract.confinement import HEADER, TOO_DEAR, ForkServer, Frame
 
 _MOST_CHECKS_AT_ONCE = 8
 _LARGE_BYTES = 2**15
@@ -61,7 +61,7 @@ class GrammarWriter:
         except (asyncio.IncompleteReadError, ConnectionError):
             if not self._forks.is_serving:
                 raise GenerationFailed("the process that checks grammars failed; see the log") from None
-            return Frame(grammar_check.PROBLEM, 0, b"it is too deep, or takes too much time or memory")
+            return Frame(grammar_check.PROBLEM, 0, TOO_DEAR.encode())
         if len(verdict.payload) <= _MOST_REMEMBERED_BYTES:
             self._verdicts[key] = verdict
             if len(self._verdicts) > _MOST_REMEMBERED:

@@ -17,7 +17,7 @@ _WINDOW = 2**16
 
 
 def parse_json(field: str, text: str) -> Any:
-    is_long = len(text) > 2 * MAX_COSTLY_VALUES  # None takes less than two characters.
+    is_long = len(text) > 2 * MAX_COSTLY_VALUES  # Each such value takes at least two characters.
     if is_long:
         check_counts(field, [text])
     try:

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HEADER = struct.Struct("<BQI")  # A frame's kind, its subject, and the length of its payload.
+TOO_DEAR = "it is too deep, or takes too much time or memory"  # Said of an input whose job died.
 
 _HANDOVER_SECONDS = 5
 

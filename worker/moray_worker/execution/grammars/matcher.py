@@ -7,13 +7,12 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from moray_worker.contract.confinement import HEADER, ForkServer, Frame
+from moray_worker.contract.confinement import HEADER, TOO_DEAR, ForkServer, Frame
 
 # To the job: its grammar, and a request's new tokens, drafts and end. From it: answers to the first three.
 GRAMMAR, TOKENS, DRAFTS, END, COMPILED, MASK, PROBLEM, MASKS_AHEAD = range(8)
 COST = struct.Struct("<d")  # The CPU seconds that a mask took, which come before its bits.
 SERVER_FAULT = "the process that makes masks failed; see the log"
-_TOO_DEAR = "it is too deep, or takes too much time or memory"
 
 # A mask this quick is made while the device runs the model. Time beyond it is the request's debt.
 _FREE_SECONDS = 0.002
@@ -159,7 +158,7 @@ class GrammarJob:
         culprits = list(self.asked)[:1] if self._has_compiled else list(self.matchers.values())
         is_to_blame = self._has_compiled or self._forks.is_serving
         for matcher in culprits:
-            matcher.problem = _TOO_DEAR if is_to_blame else SERVER_FAULT
+            matcher.problem = TOO_DEAR if is_to_blame else SERVER_FAULT
         self.socket.close()
         self._start()
         for matcher in self.matchers.values():
